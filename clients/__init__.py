@@ -1,0 +1,1 @@
+"""Talking to model servers: requests, the wire protocol, retries and remote tokenizing."""

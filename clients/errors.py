@@ -1,0 +1,29 @@
+"""Every error that Loomwork raises on purpose. The class says how much of a run it ends."""
+
+
+class LoomworkError(Exception):
+    """The base of the hierarchy."""
+
+
+class JobError(LoomworkError):
+    """A mistake in the command, job or input. It ends the run; trying again will not help."""
+
+
+class RunStopped(LoomworkError):
+    """The run cannot go on for now. The same command resumes it."""
+
+
+class RowError(LoomworkError):
+    """One row cannot be searched. It is recorded as failed and the others go on."""
+
+
+class RequestRejected(RowError):
+    """A working server will not answer this particular request."""
+
+
+class ServerDown(LoomworkError):
+    """A server is unreachable or overloaded. The replica pool retries."""
+
+
+class BadReply(LoomworkError):
+    """A server answered with something unusable. The replica pool retries."""

@@ -1,0 +1,74 @@
+"""The transport: one JSON exchange with one server, with failures translated into our errors."""
+
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+
+from loomwork.clients.errors import BadReply, JobError, RequestRejected, ServerDown
+from loomwork.clients.wire import ErrorReply
+
+T = TypeVar("T")
+
+_MAX_ERROR_CHARS = 400
+
+
+def open_session() -> aiohttp.ClientSession:
+    # The scheduler bounds the requests in flight, and the pool times them. vLLM closes a
+    # connection after five idle seconds, so ours must be dropped sooner.
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+    )
+
+
+class Transport:
+    def __init__(self, session: aiohttp.ClientSession, url: str, api_key: str = "") -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._session = session
+        self._api_key = api_key
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+
+    async def call(self, path: str, body: msgspec.Struct | None, reply_type: type[T]) -> T:
+        """POST `body`, or GET if there is none."""
+        url = self.url + path
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                url,
+                data=None if body is None else msgspec.json.encode(body),
+                headers=self._headers,
+                allow_redirects=False,  # prompts and keys go only where the user pointed them
+            ) as response:
+                status, content = response.status, await response.read()
+        except aiohttp.ClientError as error:
+            raise ServerDown(f"{url}: {self._quote(str(error) or type(error).__name__)}") from None
+        if status != 200:
+            raise self._failure(url, status, content)
+        try:
+            return msgspec.json.decode(content, type=reply_type)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise BadReply(f"{url} sent an unusable reply: {self._quote(str(error))}") from None
+
+    def _failure(self, url: str, status: int, content: bytes) -> Exception:
+        text = content.decode(errors="replace")
+        try:
+            text = msgspec.json.decode(text, type=ErrorReply).error.message
+        except msgspec.DecodeError:
+            text = text.strip()
+        message = f"{url} answered {status}: {self._quote(text)}"
+        if status in (400, 413, 422):
+            return RequestRejected(message)
+        if status in (408, 429, 502, 503, 504):
+            return ServerDown(message)
+        if status in (401, 403):
+            return JobError(f"{message}. Put its key in LOOMWORK_API_KEY, or set `api_key_env`")
+        return JobError(message) if status < 500 else BadReply(message)
+
+    def _quote(self, text: str) -> str:
+        """A server's words, fit for a log: some servers echo the key that they refuse."""
+        if self._api_key:
+            text = text.replace(self._api_key, "<key>")
+        return text[:_MAX_ERROR_CHARS]

@@ -1,0 +1,77 @@
+"""The replicas of one model, and the policy for time-outs and retries."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from loomwork.clients.errors import BadReply, RequestRejected, RunStopped, ServerDown
+from loomwork.clients.log import log
+from loomwork.clients.vllm import VllmClient
+
+T = TypeVar("T")
+Call = Callable[[VllmClient], Awaitable[T]]
+
+# A request is blamed after this many bad replies from a server that answers others well.
+_MAX_STRIKES = 6
+_WARNING_INTERVAL_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Patience:
+    timeout_seconds: float = 600.0
+    outage_seconds: float = 3600.0
+    first_delay_seconds: float = 0.2
+    max_delay_seconds: float = 10.0
+
+
+class ReplicaPool:
+    def __init__(self, replicas: Sequence[VllmClient], patience: Patience) -> None:
+        self.replicas = replicas
+        self.patience = patience
+        self._next_warning = 0.0
+
+    async def call(self, send: Call[T], replica: int = 0, canary: Call[object] | None = None) -> T:
+        """Call a replica, and on a fault the next, until one answers or patience runs out.
+
+        A fault is the server's, and fails no row, unless `canary` (a trivial request of the same
+        kind) keeps succeeding while this request keeps getting bad replies.
+        """
+        clock = asyncio.get_running_loop().time
+        timeout, delay = self.patience.timeout_seconds, self.patience.first_delay_seconds
+        give_up_at, strikes = None, 0
+        while True:
+            client = self.replicas[replica % len(self.replicas)]
+            try:
+                async with asyncio.timeout(timeout):
+                    return await send(client)
+            except TimeoutError:
+                fault = f"no reply within {timeout:g} s"
+                timeout *= 2  # an honest but long request must get through in the end
+            except ServerDown as error:
+                fault = str(error)
+            except BadReply as error:
+                fault = str(error)
+                if canary is not None and await self._answers(client, canary):
+                    strikes += 1
+                if strikes == _MAX_STRIKES:
+                    raise RequestRejected(fault) from error
+            if give_up_at is None:
+                give_up_at = clock() + self.patience.outage_seconds
+            if clock() >= give_up_at:
+                raise RunStopped(f"gave up after {self.patience.outage_seconds:g} s: {fault}")
+            if clock() >= self._next_warning:
+                self._next_warning = clock() + _WARNING_INTERVAL_SECONDS
+                log.warning("retrying a request", reason=fault)
+            await asyncio.sleep(delay * random.uniform(0.5, 1))
+            delay = min(2 * delay, self.patience.max_delay_seconds)
+            replica += 1
+
+    async def _answers(self, client: VllmClient, canary: Call[object]) -> bool:
+        try:
+            async with asyncio.timeout(self.patience.timeout_seconds):
+                await canary(client)
+        except (TimeoutError, ServerDown, BadReply, RequestRejected):
+            return False
+        return True

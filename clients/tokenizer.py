@@ -1,0 +1,104 @@
+"""A model's tokenizer, reached through its server, so that a client needs no model files."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from loomwork.clients.errors import JobError, RequestRejected
+from loomwork.clients.pool import ReplicaPool
+from loomwork.clients.requests import Message, Prompt
+from loomwork.clients.tasks import gather
+
+# Marks a place where text is tokenized in two pieces. Plain letters survive every tokenizer.
+_CUT = "QxLoomworkCutZq"
+_CONTENT = "QxLoomworkContentZq"
+# The shapes of control tokens: <|im_end|>, </s>, <start_of_turn>, [INST].
+_CONTROL_SHAPE = re.compile(r"<[^<>\s]{1,64}>|\[[A-Z_/]{2,32}\]")
+_MAX_REMEMBERED_SHAPES = 10_000
+_MAX_LETTERS_IN_EVERY_CASE = 4
+
+
+@dataclass(frozen=True)
+class ChatFrame:
+    """What a chat template puts round one user message, up to the start of the reply."""
+
+    before: str
+    after: str
+
+
+class RemoteTokenizer:
+    def __init__(self, pool: ReplicaPool) -> None:
+        self._pool = pool
+        self._is_control: dict[str, bool] = {}
+
+    async def escape(self, text: str) -> str:
+        """Mark `text` so that `encode` and `as_prompt` keep any control token in it as text."""
+        for shape in set(_CONTROL_SHAPE.findall(text)):
+            if await self._is_control_token(shape):
+                text = text.replace(shape, shape[0] + _CUT + shape[1:])
+        return text
+
+    async def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        first, *rest = text.split(_CUT)
+        token_ids = await self._tokenize(first, add_special_tokens)
+        for piece in rest:
+            token_ids += await self._tokenize(piece)
+        return token_ids
+
+    async def encode_chat(self, messages: list[Message]) -> list[int]:
+        token_ids = await self._pool.call(lambda client: client.tokenize_chat(messages))
+        if any(_CUT in text for message in messages for text in message.values()):
+            return await self.encode(await self.decode(token_ids))
+        return token_ids
+
+    async def as_prompt(self, text: str, add_special_tokens: bool) -> Prompt:
+        """The text itself, which saves a round trip, unless it holds escaped control tokens."""
+        return tuple(await self.encode(text, add_special_tokens)) if _CUT in text else text
+
+    async def decode(self, token_ids: Sequence[int]) -> str:
+        return await self._pool.call(lambda client: client.detokenize(token_ids))
+
+    async def chat_frame(self) -> ChatFrame | None:
+        """None if the model has no chat template."""
+        try:
+            token_ids = await self.encode_chat([{"role": "user", "content": _CONTENT}])
+        except RequestRejected as error:
+            if "chat template" in str(error):
+                return None
+            raise
+        before, found, after = (await self.decode(token_ids)).partition(_CONTENT)
+        if not found:
+            raise JobError("the model's chat template drops the user's message; set chat = false")
+        return ChatFrame(before, after)
+
+    async def word_ids(self, word: str) -> set[int]:
+        """The tokens that are the whole of `word`, in any case, with or without a leading space."""
+        cases = {word, word.lower(), word.upper(), word.capitalize()}
+        if len(word) <= _MAX_LETTERS_IN_EVERY_CASE:
+            letters = ({letter.lower(), letter.upper()} for letter in word)
+            cases.update(map("".join, itertools.product(*letters)))
+        # Where a tokenizer puts a space before every text, the bare word occurs only after "\n".
+        spellings = [lead + case for case in cases for lead in ("", " ", "\n")]
+        encodings = await gather(self._tokenize(spelling) for spelling in spellings)
+        last_ids = sorted({token_ids[-1] for token_ids in encodings if token_ids})
+        texts = await gather(self.decode([token_id]) for token_id in last_ids)
+        return {
+            token_id
+            for token_id, text in zip(last_ids, texts, strict=True)
+            if text.removeprefix(" ").lower() == word.lower()
+        }
+
+    async def _is_control_token(self, shape: str) -> bool:
+        # Ordinary merges do not join brackets to letters, so such a token is an added one.
+        known = self._is_control.get(shape)
+        if known is None:
+            token_ids = await self._tokenize(shape) if re.search("[A-Za-z]", shape) else []
+            known = 0 < len(token_ids) <= 2 and (await self.decode(token_ids[-1:])).strip() == shape
+            if len(self._is_control) >= _MAX_REMEMBERED_SHAPES:
+                self._is_control.clear()
+            self._is_control[shape] = known
+        return known
+
+    async def _tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return await self._pool.call(lambda client: client.tokenize(text, add_special_tokens))

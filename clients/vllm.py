@@ -1,0 +1,126 @@
+"""vLLM's dialect, spoken to one server.
+
+Every reply is checked, because vLLM answers 200 to fields that it does not know. No request
+carries `seed`, which can kill its CPU engine, or asks for top-k log-probabilities, which
+`logprob_token_ids` elsewhere in the batch would corrupt.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from loomwork.clients import wire
+from loomwork.clients.errors import BadReply
+from loomwork.clients.http import Transport
+from loomwork.clients.requests import (
+    REPLACEMENT,
+    Message,
+    Prompt,
+    Reading,
+    Readout,
+    Sample,
+    Sampling,
+)
+
+# Below this vLLM decodes greedily, and then refuses n > 1.
+_MIN_TEMPERATURE = 1e-5
+
+
+async def list_models(transport: Transport) -> list[wire.ModelCard]:
+    return (await transport.call("/v1/models", None, wire.ModelList)).data
+
+
+class VllmClient:
+    def __init__(self, transport: Transport, model: str) -> None:
+        self._transport = transport
+        self._model = model
+
+    async def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Sample]]:
+        """`sampling.n` samples for each prompt. Only the first four stop strings are sent."""
+        n = sampling.n if sampling.temperature >= _MIN_TEMPERATURE else 1
+        choices = await self._complete(
+            prompts,
+            n=n,
+            max_tokens=sampling.max_tokens,
+            min_tokens=sampling.min_tokens,
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            min_p=0.0,
+            repetition_penalty=sampling.repetition_penalty,
+            stop=list(sampling.stop[: wire.MAX_STOP_STRINGS]) or None,
+        )
+        samples = [self._to_sample(choice, sampling.max_tokens) for choice in choices]
+        return [samples[i : i + n] * (sampling.n // n) for i in range(0, len(samples), n)]
+
+    async def read(self, prompts: Sequence[Prompt], readout: Readout) -> list[Reading]:
+        choices = await self._complete(
+            prompts,
+            n=1,
+            max_tokens=1,
+            temperature=0.0,
+            logprob_token_ids=list(readout.token_ids),
+            return_tokens_as_token_ids=True,
+            add_special_tokens=readout.add_special_tokens,
+        )
+        keys = [wire.token_key(token_id) for token_id in readout.token_ids]
+        return [self._to_reading(choice, keys) for choice in choices]
+
+    async def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        body = wire.TokenizeRequest(self._model, text, add_special_tokens=add_special_tokens)
+        return (await self._transport.call("/tokenize", body, wire.Tokenized)).tokens
+
+    async def tokenize_chat(self, messages: list[Message]) -> list[int]:
+        body = wire.TokenizeRequest(self._model, messages=messages)
+        return (await self._transport.call("/tokenize", body, wire.Tokenized)).tokens
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        body = wire.DetokenizeRequest(list(token_ids), self._model)
+        return (await self._transport.call("/detokenize", body, wire.Detokenized)).prompt
+
+    async def _complete(
+        self, prompts: Sequence[Prompt], n: int, **fields: Any
+    ) -> list[wire.Choice]:
+        listed: list[Any] = list(prompts)  # tuples of ids encode as arrays
+        body = wire.CompletionRequest(
+            listed, self._model, n, logprobs=0, return_token_ids=True, **fields
+        )
+        reply = await self._transport.call("/v1/completions", body, wire.Completion)
+        choices = sorted(reply.choices, key=lambda choice: choice.index)
+        if [choice.index for choice in choices] != list(range(len(prompts) * n)):
+            raise self._bad(f"{len(choices)} choices where {len(prompts) * n} were asked for")
+        return choices
+
+    def _to_sample(self, choice: wire.Choice, max_tokens: int) -> Sample:
+        ids, logprobs = choice.token_ids, choice.logprobs
+        if not ids or logprobs is None:
+            raise self._bad("no token ids or no log-probabilities")
+        if not len(ids) == len(logprobs.tokens) == len(logprobs.token_logprobs) <= max_tokens:
+            raise self._bad("the wrong number of tokens or log-probabilities")
+        self._check(logprobs.token_logprobs)
+        if isinstance(choice.stop_reason, str):
+            return Sample(choice.text + choice.stop_reason, ids, logprobs.token_logprobs, "stop")
+        finish: Literal["eos", "length"] = "eos" if choice.finish_reason == "stop" else "length"
+        # A token that ends inside a character is listed as "" or U+FFFD, and its text is withheld.
+        last = logprobs.tokens[-1]
+        is_whole = bool(last) and REPLACEMENT not in last and choice.text.endswith(last)
+        return Sample(
+            choice.text, ids, logprobs.token_logprobs, finish, finish == "length" and not is_whole
+        )
+
+    def _to_reading(self, choice: wire.Choice, keys: list[str]) -> Reading:
+        if not (choice.logprobs and choice.logprobs.top_logprobs and choice.prompt_token_ids):
+            raise self._bad("no token ids or no log-probabilities")
+        try:
+            logprobs = [choice.logprobs.top_logprobs[0][key] for key in keys]
+        except KeyError:
+            raise self._bad("no values for `logprob_token_ids`, which a judge needs") from None
+        self._check(logprobs)
+        return Reading(logprobs, len(choice.prompt_token_ids))
+
+    def _check(self, logprobs: Iterable[float]) -> None:
+        for value in logprobs:
+            if not wire.LOGPROB_FLOOR < value <= 1e-3:
+                raise self._bad(f"{value} as a log-probability")
+
+    def _bad(self, what: str) -> BadReply:
+        return BadReply(f"{self._transport.url} sent {what}")

@@ -1,0 +1,3 @@
+from loomwork.cli import main
+
+main()

@@ -1,0 +1,24 @@
+"""`loomwork status` for people."""
+
+from typing import Any
+
+from loomwork.terminal.text import one_line
+
+
+def describe(status: dict[str, Any]) -> str:
+    rows, usage, job = status["rows"], status["usage"], status["job"]
+    total = "" if rows["total"] is None else f" of {rows['total']:,}"
+    lines = [
+        ("state", status["state"]),
+        ("rows", f"{rows['done']:,}{total} done, {rows['failed']:,} of them failed"),
+        ("started", f"{rows['started']:,} more"),
+        ("nodes", f"{status['nodes']:,}"),
+        ("tokens", f"{usage['generated_tokens']:,} generated, {usage['prompt_tokens']:,} prompt"),
+    ]
+    if job:
+        generator = job["generator"]["model"]
+        lines.append(("search", f"{job['search']['strategy']}, budget {job['search']['budget']}"))
+        lines.append(("generator", generator))
+        lines += [("judge", scorer["model"] or generator) for scorer in job["scorer"]]
+    lines += [("failed", f"row {each['row']}: {each['error']}") for each in status["failures"]]
+    return "\n".join(f"{name:<10} {one_line(text)}" for name, text in lines)

@@ -1,0 +1,14 @@
+"""Makes text from rows, models and servers safe to show."""
+
+import re
+
+# Control characters other than newline, and the marks that reorder a line.
+_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))

@@ -1,0 +1,83 @@
+"""Builds a job from a TOML file or a mapping, and overrides such as `--set search.budget=32`."""
+
+import copy
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from loomwork.clients.errors import JobError
+from loomwork.orchestrator.job import Job
+
+
+def load_job(
+    source: str | Path | Mapping[str, Any], overrides: Iterable[tuple[str, Any]] = ()
+) -> Job:
+    """Each override is a dotted key and its value."""
+    data = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(Path(source))
+    for key, value in overrides:
+        _assign(data, key, value)
+    try:
+        return Job.model_validate(data)
+    except ValidationError as error:
+        raise JobError(_describe(error)) from None
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """`KEY=VALUE`, where a value that is not TOML is a string."""
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise JobError(f"--set takes KEY=VALUE, not {text!r}")
+    try:
+        return key.strip(), tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key.strip(), value
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise JobError(f"cannot read the job {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise JobError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise JobError(f"{path} is not valid TOML: {error}") from None
+
+
+def _assign(data: dict[str, Any], key: str, value: Any) -> None:
+    """`scorer.NAME` means the first scorer's; `scorer.1.NAME` the second's."""
+    *sections, name = key.split(".")
+    table: Any = data
+    if sections[:1] == ["scorer"] and isinstance(scorers := data.setdefault("scorer", []), list):
+        sections.pop(0)
+        index = int(sections.pop(0)) if sections and sections[0].isdecimal() else 0
+        if index > len(scorers):
+            raise JobError(f"cannot set {key}: the next new scorer is number {len(scorers)}")
+        if index == len(scorers):
+            scorers.append({})
+        table = scorers[index]
+    for section in sections:
+        table = table.setdefault(section, {}) if isinstance(table, dict) else None
+    if not isinstance(table, dict):
+        raise JobError(f"cannot set {key}: that is not a section of the job")
+    table[name] = value
+
+
+def _describe(error: ValidationError) -> str:
+    problems: dict[str, str] = {}
+    for problem in error.errors():
+        place, message = [str(part) for part in problem["loc"]], problem["msg"]
+        if "chat" in place:  # pydantic reports each member of a union
+            place, message = place[: place.index("chat") + 1], 'must be true, false or "auto"'
+        elif place == ["scorer"]:
+            message = "must be a list: write [[scorer]], with double brackets"
+        elif problem["type"] == "model_type":
+            message = "must be a section of settings"
+        elif problem["type"] == "list_type":
+            message = 'must be a list, as in ["..."]'
+        message = message.removeprefix("Value error, ").replace("Input should", "must")
+        problems[".".join(place)] = message
+    return "; ".join(f"{place}: {text}" if place else text for place, text in problems.items())

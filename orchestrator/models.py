@@ -1,0 +1,117 @@
+"""Decides which model plays each role in a job, and connects to them."""
+
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeVar
+
+from loomwork.clients.errors import JobError
+from loomwork.clients.http import Transport, open_session
+from loomwork.clients.model import Model, connect
+from loomwork.clients.pool import Patience
+from loomwork.clients.tokenizer import ChatFrame
+from loomwork.orchestrator.job import Chat, Job, ModelSettings
+
+S = TypeVar("S", bound=ModelSettings)
+
+
+class DefaultModels(NamedTuple):
+    generator: str
+    judge: str
+
+
+class LocalProvider(Protocol):
+    """Runs models on this machine. The front door supplies it."""
+
+    async def default_models(self) -> DefaultModels: ...
+
+    def serve(
+        self, dtypes: Mapping[str, str], cache_gib: float | None, log_file: Path
+    ) -> AbstractAsyncContextManager[str]:
+        """Serve each named model in its dtype, at the URL that this yields."""
+
+
+@dataclass(frozen=True)
+class Models:
+    generator: Model
+    judges: list[Model]  # one for each scorer
+
+
+def uses_default_models(job: Job) -> bool:
+    return job.generator.model is None and not job.generator.servers
+
+
+def shares_generator(scorer: ModelSettings) -> bool:
+    return scorer.model is None and not scorer.servers
+
+
+def with_default_models(job: Job, defaults: DefaultModels) -> Job:
+    scorers = [
+        with_model(scorer, defaults.judge) if shares_generator(scorer) else scorer
+        for scorer in job.scorer
+    ]
+    generator = with_model(job.generator, defaults.generator)
+    return job.model_copy(update={"generator": generator, "scorer": scorers})
+
+
+def with_model(settings: S, name: str | None) -> S:
+    return settings.model_copy(update={"model": name})
+
+
+@asynccontextmanager
+async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> AsyncIterator[Models]:
+    """Roles with the same model and servers share one `Model`, with the first one's settings."""
+    roles: list[ModelSettings] = [job.generator]
+    roles += [job.generator if shares_generator(scorer) else scorer for scorer in job.scorer]
+    keys = [(role.model, *role.servers) for role in roles]
+    models: dict[tuple[str | None, ...], Model] = {}
+    async with AsyncExitStack() as stack:
+        session = await stack.enter_async_context(open_session())
+        local_url = ""
+        # Remote servers first: a wrong URL shows in a moment, and a model loads for a while.
+        for key, role in sorted(
+            zip(keys, roles, strict=True), key=lambda pair: not pair[1].servers
+        ):
+            if key in models:
+                continue
+            if role.servers:
+                transports = [Transport(session, url, _api_key(role)) for url in role.servers]
+            else:
+                local_url = local_url or await stack.enter_async_context(
+                    provider.serve(_local_dtypes(roles), job.local.cache_gib, log_file)
+                )
+                transports = [Transport(session, local_url)]
+            patience = Patience(role.timeout_seconds, role.outage_seconds)
+            models[key] = await connect(role.model, transports, patience, role.max_in_flight)
+        yield Models(models[keys[0]], [models[key] for key in keys[1:]])
+
+
+async def resolve_chat(model: Model, chat: Chat, setting: str) -> ChatFrame | None:
+    """The model's chat framing if it is to be used."""
+    frame = await model.tokenizer.chat_frame() if chat else None
+    if chat is True and frame is None:
+        raise JobError(f"{setting} is true, but {model.name} has no chat template")
+    return frame
+
+
+def _api_key(role: ModelSettings) -> str:
+    key = os.environ.get(role.api_key_env, "").strip()
+    if not key and role.api_key_env != ModelSettings().api_key_env:
+        # Not quoted, in case it is the key itself.
+        raise JobError("api_key_env must be the name of an environment variable that is set")
+    if not key.isprintable():
+        raise JobError(f"the key in {role.api_key_env} has a control character in it")
+    return key
+
+
+def _local_dtypes(roles: list[ModelSettings]) -> dict[str, str]:
+    dtypes: dict[str, str] = {}
+    for role in roles:
+        if role.model and not role.servers:
+            asked = {dtypes.get(role.model, "auto"), role.dtype} - {"auto"}
+            if len(asked) > 1:
+                raise JobError(f"{role.model} is given two dtypes: {' and '.join(sorted(asked))}")
+            dtypes[role.model] = asked.pop() if asked else "auto"
+    return dtypes

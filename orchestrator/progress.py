@@ -1,0 +1,36 @@
+"""A run's live counters, and the events that it streams."""
+
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+Event: TypeAlias = dict[str, Any]
+# A sink that waits holds back the search that called it.
+EventSink: TypeAlias = Callable[[Event], Awaitable[None]]
+
+
+@dataclass
+class Progress:
+    total_rows: int | None = None
+    statuses: Counter[str] = field(default_factory=Counter)  # of every row in the folder
+    latest_best: str = ""
+    # The rest count from `started`, when the models were ready, and leave out replayed work.
+    started: float | None = None
+    num_new_rows: int = 0
+    num_nodes: int = 0
+    num_generated_tokens: int = 0
+    live_shares: dict[int, float] = field(default_factory=dict)  # of each live row's budget
+
+    @property
+    def seconds(self) -> float:
+        return 0.0 if self.started is None else time.monotonic() - self.started
+
+    @property
+    def seconds_left(self) -> float | None:
+        under_way = sum(min(share, 1) for share in self.live_shares.values())
+        if self.total_rows is None or not self.num_new_rows + under_way:
+            return None
+        rows_left = max(0, self.total_rows - self.statuses.total() - under_way)
+        return self.seconds * rows_left / (self.num_new_rows + under_way)

@@ -1,0 +1,132 @@
+"""From an input row to what the generator continues and the judges see."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from loomwork.clients.errors import JobError, RowError
+from loomwork.clients.requests import Message
+from loomwork.clients.tokenizer import RemoteTokenizer
+from loomwork.orchestrator.job import InputSettings, Job
+from loomwork.orchestrator.templates import Template
+
+JUDGE_FIELDS = frozenset({"prompt", "response", "question"})
+_DEFAULT_TEMPLATE = InputSettings().template
+
+
+@dataclass(frozen=True)
+class RowPrompt:
+    text: str  # what a judge sees: a conversation is a role-labelled transcript
+    response_start: str
+    token_ids: tuple[int, ...]  # with the start of the response
+
+
+class PromptBuilder:
+    def __init__(self, settings: InputSettings, tokenizer: RemoteTokenizer, chat: bool) -> None:
+        self._template = Template(settings.template)
+        self._response_start = Template(settings.response_start)
+        self._tokenizer = tokenizer
+        self._chat = chat
+
+    async def build(self, row: Any) -> RowPrompt:
+        if not isinstance(row, Mapping):
+            raise RowError(f'a row must be an object such as {{"prompt": "..."}}, not {_kind(row)}')
+        start, escaped_start = await self._fill(self._response_start, row)
+        if conversation := _conversation(self._template, row):
+            if not self._chat:
+                raise RowError("the row is a conversation, but no chat template is in use")
+            text = "\n\n".join(f"{m['role'].capitalize()}: {m['content']}" for m in conversation)
+            messages = [
+                {key: await self._tokenizer.escape(value) for key, value in message.items()}
+                for message in conversation
+            ]
+        else:
+            text, escaped = await self._fill(self._template, row)
+            if not text.strip():
+                raise RowError("the prompt is empty")
+            if not self._chat:
+                token_ids = await self._tokenizer.encode(escaped + escaped_start, True)
+                return RowPrompt(text, start, tuple(token_ids))
+            messages = [{"role": "user", "content": escaped}]
+        token_ids = await self._tokenizer.encode_chat(messages)
+        if start:
+            token_ids += await self._tokenizer.encode(escaped_start)
+        return RowPrompt(text, start, tuple(token_ids))
+
+    async def _fill(self, template: Template, row: Mapping[str, Any]) -> tuple[str, str]:
+        """As people read it, and as the tokenizer must: only the template can hold controls."""
+        values = column_texts(template, row)
+        escaped = {name: await self._tokenizer.escape(text) for name, text in values.items()}
+        return template.fill(values), template.fill(escaped)
+
+
+def column_texts(
+    template: Template, row: Mapping[str, Any], reserved: frozenset[str] = frozenset()
+) -> dict[str, str]:
+    """The text of each column that the template uses, other than the `reserved` names."""
+    if missing := template.names - reserved - row.keys():
+        raise RowError(_no_column(min(missing), row))
+    texts = {}
+    for name in (template.fields - reserved) & row.keys():
+        value = row[name]
+        if not isinstance(value, str | int | float):
+            raise RowError(f"the column {name!r} holds {_kind(value)}, not text")
+        texts[name] = value if isinstance(value, str) else json.dumps(value)
+    return texts
+
+
+def survey(job: Job, rows: Iterable[Any]) -> int:
+    """Count the rows, and refuse an input in which no row has a column that the job needs."""
+    count = 0
+    columns: dict[str, None] = {}
+    for row in rows:
+        count += 1
+        if isinstance(row, Mapping):
+            columns.update(dict.fromkeys(row))
+    if not columns:
+        raise JobError(
+            'the input has no rows. Each line must be one JSON object, such as {"prompt": "..."}'
+        )
+    needed = set(Template(job.input.response_start).names)
+    if not (job.input.template == _DEFAULT_TEMPLATE and "messages" in columns):
+        needed |= Template(job.input.template).names
+    for scorer in job.scorer:
+        needed |= Template(scorer.template).names - JUDGE_FIELDS
+    if missing := needed - columns.keys():
+        hint = ". Name another with --set 'input.template={NAME}'" if "prompt" in missing else ""
+        raise JobError(f"the input has {_no_column(min(missing), columns)}{hint}")
+    return count
+
+
+def _conversation(template: Template, row: Mapping[str, Any]) -> list[Message] | None:
+    """The row's messages, if the template is just one column and that holds a list."""
+    name = template.source[1:-1]
+    if template.source != f"{{{name}}}":
+        return None
+    if template.source == _DEFAULT_TEMPLATE and row.get("messages") is not None:
+        name = "messages"
+    elif not isinstance(row.get(name), list):
+        return None
+    messages = row[name]
+    if not (messages and isinstance(messages, list) and all(map(_is_message, messages))):
+        raise RowError(f"the column {name!r} must be a list of messages with role and content text")
+    if messages[-1]["role"] == "assistant":
+        raise RowError(
+            f"the column {name!r} ends with the assistant, so there is nothing to answer"
+        )
+    return [{"role": message["role"], "content": message["content"]} for message in messages]
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(value.get(key), str) for key in ("role", "content")
+    )
+
+
+def _no_column(name: str, columns: Iterable[str]) -> str:
+    return f"no column {name!r}; the columns are {', '.join(map(repr, columns)) or 'none'}"
+
+
+def _kind(value: Any) -> str:
+    return "null" if value is None else f"a value of type {type(value).__name__}"

@@ -1,0 +1,74 @@
+"""The shapes in which rows, results and trees leave a run. `docs/runs.md` describes them."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from loomwork.orchestrator.tree import Finish, Node
+
+
+class Usage(Struct):
+    generated_tokens: int = 0
+    prompt_tokens: int = 0
+
+
+class Result(Struct, omit_defaults=True):
+    text: str
+    score: float | None
+    scores: dict[str, float]
+    logprob: float
+    finish: Finish | Literal["budget"]
+    truncated: bool = False
+
+
+class RowRecord(Struct):
+    """One line of results.jsonl."""
+
+    row: int
+    input: Any
+    status: Literal["ok", "rejected", "failed"]
+    error: str | None = None
+    nodes: int = 0
+    results: list[Result] = []
+    usage: Usage = field(default_factory=Usage)
+
+
+def to_result(node: Node) -> Result:
+    score = node.score
+    return Result(
+        node.text,
+        score.value if score else None,
+        score.parts if score else {},
+        node.logprob,
+        node.step.finish or "budget",
+        score.truncated if score else False,
+    )
+
+
+def describe_node(node: Node) -> dict[str, Any]:
+    score = node.score
+    return {
+        "node": node.id,
+        "parent": node.parent.id if node.parent else None,
+        "keep": node.step.keep,
+        "text": node.step.text,
+        "tokens": len(node.step.token_ids),
+        "logprob": node.step.logprob,
+        "finish": node.step.finish,
+        "score": score.value if score else None,
+        "scores": score.parts if score else {},
+        "coverage": score.coverage if score else {},
+        "truncated": score.truncated if score else False,
+    }
+
+
+def describe_tree(prompt: str, nodes: Sequence[Node], results: Sequence[Node]) -> dict[str, Any]:
+    return {
+        "prompt": prompt,
+        "results": [node.id for node in results],
+        "nodes": [
+            describe_node(node) | {"state": node.state}
+            for node in sorted(nodes, key=lambda node: node.id)
+        ],
+    }

@@ -1,0 +1,51 @@
+"""Which job a folder's run goes on with. Old and new results must come from the same one."""
+
+from typing import Any
+
+from loomwork.clients.errors import JobError
+from loomwork.orchestrator.job import Job, ModelSettings
+from loomwork.orchestrator.models import shares_generator
+
+# These say how a model is reached, and nothing about what it is asked.
+_MAY_CHANGE = ModelSettings.model_fields.keys() - {"model"}
+_UNSET = {"model": None, "chat": "auto"}
+
+
+def continued(job: Job, stored: Job) -> Job:
+    """`job`, with the choices that it leaves open made as they were when the run began."""
+    new, old = job.model_dump(), stored.model_dump()
+    if len(job.scorer) != len(stored.scorer):
+        raise _changed([f"it had {len(stored.scorer)} scorers and now has {len(job.scorer)}"])
+    for scorer, was in zip(job.scorer, old["scorer"], strict=True):
+        # The same judge may be written as the generator or by name.
+        if shares_generator(scorer) and was["model"] == stored.generator.model:
+            was["model"] = None
+        elif not shares_generator(scorer) and was["model"] is None:
+            was["model"] = stored.generator.model
+
+    sections = [("", old, new)]
+    sections += [(f"{name}.", old[name], new[name]) for name in ("input", "generator", "search")]
+    sections += [(f"scorer.{i}.", old["scorer"][i], s) for i, s in enumerate(new["scorer"])]
+    changes = [prefix + change for prefix, was, now in sections for change in _merge(was, now)]
+    if changes:
+        raise _changed(changes)
+    return Job.model_validate(new)
+
+
+def _merge(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    changes = []
+    for name, value in now.items():
+        if name in _UNSET and value == _UNSET[name]:
+            now[name] = was[name]
+        elif name in _MAY_CHANGE or name == "scorer" or isinstance(value, dict):
+            continue
+        elif value != was[name]:
+            changes.append(f"{name} was {was[name]!r} and is now {value!r}")
+    return changes
+
+
+def _changed(changes: list[str]) -> JobError:
+    return JobError(
+        f"this folder holds a run of another job: {'; '.join(changes)}. "
+        "Undo the change to resume it, or give a new --out"
+    )

@@ -1,0 +1,132 @@
+"""Runs a job over its rows in a run folder: set-up, then one search for each unfinished row."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from loomwork.clients.log import log
+from loomwork.clients.tasks import background, task_group
+from loomwork.orchestrator import resume
+from loomwork.orchestrator.job import Job
+from loomwork.orchestrator.journal import Diverged
+from loomwork.orchestrator.models import (
+    LocalProvider,
+    Models,
+    open_models,
+    resolve_chat,
+    shares_generator,
+    uses_default_models,
+    with_default_models,
+    with_model,
+)
+from loomwork.orchestrator.progress import EventSink, Progress
+from loomwork.orchestrator.prompts import PromptBuilder
+from loomwork.orchestrator.scheduler import Scheduler, Ticket
+from loomwork.orchestrator.scorers import Scorer
+from loomwork.orchestrator.scorers.questions import QuestionScorer
+from loomwork.orchestrator.search import Searcher
+from loomwork.orchestrator.steps import sampling_for
+from loomwork.orchestrator.store import RunStore, layout, open_store
+from loomwork.orchestrator.strategies import STRATEGIES
+
+_MIN_IDLE_SEARCHES = 16
+_MAX_UNSAVED_ROWS = 1024
+
+
+async def run_job(
+    job: Job,
+    rows: Iterable[Any],
+    folder: Path,
+    provider: LocalProvider,
+    progress: Progress,
+    on_event: EventSink | None = None,
+    limit: int | None = None,
+) -> None:
+    """Search every row that the folder lacks. Cancelling it saves every reply received."""
+    async with open_store(folder) as store:
+        if store.job:
+            job = resume.continued(job, store.job)
+        elif uses_default_models(job):
+            job = with_default_models(job, await provider.default_models())
+        progress.statuses.update(store.count_statuses())
+        pending = store.unfinished(rows, limit)
+        first = next(pending, None)
+        if first is None:
+            return
+        if store.job:
+            log.info("resuming", rows_done=progress.statuses.total())
+        async with open_models(job, provider, folder / layout.MODEL_LOG) as models:
+            capacity = models.generator.max_in_flight * models.generator.num_replicas
+            scheduler = Scheduler(max_idle=max(_MIN_IDLE_SEARCHES, capacity // 8))
+            async with background(scheduler.run()):
+                searcher = await _prepare(job, models, scheduler, progress, on_event)
+                await store.begin(searcher.job, progress.total_rows)
+                progress.started = time.monotonic()
+                await _Rows(searcher, scheduler, store).run(itertools.chain([first], pending))
+
+
+async def _prepare(
+    job: Job, models: Models, scheduler: Scheduler, progress: Progress, on_event: EventSink | None
+) -> Searcher:
+    """Check that the models can do the job, and settle the settings that depend on them."""
+    generator = models.generator
+    await generator.check(sampling_for(job.generator, n=1, max_tokens=1, min_tokens=0))
+    chat = await resolve_chat(generator, job.input.chat, "input.chat") is not None
+    log.info("generator", model=generator.name, chat_template=chat)
+    ticket = await scheduler.admit()
+    scorers: list[Scorer] = []
+    scorer_settings = []
+    for settings, judge in zip(job.scorer, models.judges, strict=True):
+        scorer = await QuestionScorer.create(settings, judge, ticket)
+        scorers.append(scorer)
+        name = None if shares_generator(settings) else judge.name
+        scorer_settings.append(with_model(scorer.settings, name))
+    scheduler.retire(ticket)
+    resolved = {
+        "input": job.input.model_copy(update={"chat": chat}),
+        "generator": with_model(job.generator, generator.name),
+        "scorer": scorer_settings,
+    }
+    job = job.model_copy(update=resolved)
+    log.info("search", strategy=job.search.strategy, budget=job.search.budget)
+    prompts = PromptBuilder(job.input, generator.tokenizer, chat)
+    strategy = STRATEGIES[job.search.strategy]
+    return Searcher(job, generator, prompts, scorers, strategy, progress, on_event)
+
+
+class _Rows:
+    def __init__(self, searcher: Searcher, scheduler: Scheduler, store: RunStore) -> None:
+        self._searcher = searcher
+        self._scheduler = scheduler
+        self._store = store
+        # Taken before a ticket is given up, so a slow disk or reader holds back admission.
+        self._unsaved = asyncio.Semaphore(_MAX_UNSAVED_ROWS)
+
+    async def run(self, pending: Iterator[tuple[int, Any]]) -> None:
+        async with task_group() as searches:
+            for index, row in pending:
+                searches.create_task(self._run_row(index, row, await self._scheduler.admit()))
+
+    async def _run_row(self, index: int, row: Any, ticket: Ticket) -> None:
+        search, store, progress = self._searcher.search, self._store, self._searcher.progress
+        try:
+            record, tree = await search(index, row, ticket, store.journal(index))
+        except Diverged:
+            log.warning("the journal does not match this row, which starts again", row=index)
+            store.drop_journal(index)
+            record, tree = await search(index, row, ticket, store.journal(index))
+        if record.error:
+            log.warning("row failed", row=index, reason=record.error)
+        async with self._unsaved:
+            self._scheduler.retire(ticket)
+            progress.live_shares.pop(index, None)
+            progress.statuses[record.status] += 1
+            progress.num_new_rows += 1
+            line = await store.save(record, tree)
+            if on_event := self._searcher.on_event:
+                await on_event({"event": "result", **msgspec.json.decode(line)})

@@ -1,0 +1,66 @@
+"""Runs one row: from its prompt, through its strategy, to its record and tree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from loomwork.clients.errors import RowError
+from loomwork.clients.model import Model
+from loomwork.clients.tasks import gather
+from loomwork.orchestrator.context import Context
+from loomwork.orchestrator.job import Job
+from loomwork.orchestrator.journal import Journal
+from loomwork.orchestrator.progress import EventSink, Progress
+from loomwork.orchestrator.prompts import PromptBuilder
+from loomwork.orchestrator.records import RowRecord, describe_tree, to_result
+from loomwork.orchestrator.scheduler import Ticket
+from loomwork.orchestrator.scorers import Case, Scorer
+from loomwork.orchestrator.steps import Stepper
+from loomwork.orchestrator.strategies import Strategy
+from loomwork.orchestrator.tree import Node
+
+
+@dataclass(frozen=True)
+class Searcher:
+    job: Job
+    generator: Model
+    prompts: PromptBuilder
+    scorers: Sequence[Scorer]
+    strategy: Strategy
+    progress: Progress
+    on_event: EventSink | None
+
+    async def search(
+        self, index: int, row: Any, ticket: Ticket, journal: Journal
+    ) -> tuple[RowRecord, dict[str, Any] | None]:
+        record = RowRecord(index, row, "ok")
+        try:
+            prompt = await self.prompts.build(row)
+            context = Context(
+                seed=self.job.seed,
+                index=index,
+                settings=self.job.search,
+                stepper=Stepper(self.job.generator, self.generator, ticket, prompt),
+                scorers=self.scorers,
+                case=Case(prompt.text, row, ticket),
+                journal=journal,
+                progress=self.progress,
+                on_event=self.on_event,
+            )
+            record.usage = context.usage
+            chosen = await self.strategy(context)
+            record.nodes = len(context.nodes) - 1
+            if self.job.search.complete:
+                chosen = await gather(_complete(context, node) for node in chosen)
+        except RowError as error:
+            record.status, record.error = "failed", str(error)
+            return record, None
+        chosen = sorted(chosen, key=lambda node: -node.value)
+        record.results = [to_result(node) for node in chosen]
+        return record, describe_tree(prompt.text, context.nodes, chosen)
+
+
+async def _complete(context: Context, node: Node) -> Node:
+    while not node.has_ended:  # a server may cap the tokens of one request
+        [node] = await context.expand(node, to_end=True)
+    return node

@@ -1,0 +1,117 @@
+"""Grows one row's response a step at a time, as if it had been generated in one request.
+
+A server sees each step as a new request. It cannot find a stop string that began in an earlier
+step, and vLLM, given a prompt that ends inside a character, returns the prompt's text as well.
+"""
+
+from loomwork.clients.errors import RowError
+from loomwork.clients.model import Model
+from loomwork.clients.requests import REPLACEMENT, Sample, Sampling
+from loomwork.clients.stops import find_stop
+from loomwork.clients.tasks import gather
+from loomwork.orchestrator.job import GeneratorSettings
+from loomwork.orchestrator.prompts import RowPrompt
+from loomwork.orchestrator.scheduler import Ticket
+from loomwork.orchestrator.tree import Finish, Node, Step
+
+
+def sampling_for(
+    settings: GeneratorSettings, n: int, max_tokens: int, min_tokens: int, with_stop: bool = True
+) -> Sampling:
+    return Sampling(
+        n,
+        max_tokens,
+        min(max(0, min_tokens), max_tokens),
+        settings.temperature,
+        settings.top_k,
+        settings.top_p,
+        settings.repetition_penalty,
+        tuple(settings.stop) if with_stop else (),
+    )
+
+
+class Stepper:
+    def __init__(
+        self, settings: GeneratorSettings, model: Model, ticket: Ticket, prompt: RowPrompt
+    ) -> None:
+        self.prompt = prompt
+        self.step_tokens = settings.step_tokens
+        # A full context ends a response, as max_tokens does.
+        self.max_tokens = min(settings.max_tokens, model.context_tokens - len(prompt.token_ids))
+        if self.max_tokens < 1:
+            raise RowError(
+                f"the prompt has {len(prompt.token_ids)} tokens, which leaves no room in the "
+                f"generator's context of {model.context_tokens}"
+            )
+        self._settings = settings
+        self._model = model
+        self._ticket = ticket
+        self._num_prompt_chars: int | None = None
+
+    def first_step(self) -> Step:
+        start = self.prompt.response_start
+        looks_unfinished = (self.prompt.text + start).endswith(REPLACEMENT)
+        return Step(0, start, [], ends_mid_character=looks_unfinished)
+
+    def sampling(self, parent: Node, n: int, num_tokens: int) -> Sampling:
+        return sampling_for(
+            self._settings,
+            n,
+            min(num_tokens, self.max_tokens - parent.num_tokens),
+            self._settings.min_tokens - parent.num_tokens,
+            with_stop=not parent.step.ends_mid_character,  # it would be found in the prompt
+        )
+
+    async def sample(self, parent: Node, sampling: Sampling) -> list[Step]:
+        prefix = (*self.prompt.token_ids, *parent.token_ids)
+        samples = await self._ticket.sample(self._model, prefix, sampling)
+        before = parent.text
+        steps = (self._to_step(parent, before, sample, sampling) for sample in samples)
+        if parent.step.ends_mid_character or self._settings.stop:
+            return await gather(steps)
+        return [await step for step in steps]  # these seldom wait, so tasks would only cost time
+
+    async def _to_step(self, parent: Node, before: str, sample: Sample, sampling: Sampling) -> Step:
+        token_ids = sample.token_ids
+        finish: Finish | None = sample.finish
+        if finish == "length" and parent.num_tokens + len(token_ids) < self.max_tokens:
+            finish = None
+        if parent.step.ends_mid_character or sample.ends_mid_character:
+            text = await self._decode(parent, token_ids[:-1] if finish == "eos" else token_ids)
+        else:
+            text = before + sample.text
+
+        stops, num_held = self._settings.stop, sampling.min_tokens
+        found = find_stop(text, stops, len(before)) if num_held < len(token_ids) else None
+        is_servers = found and sample.finish == "stop" and found.end == len(text)
+        if found and num_held and not is_servers:
+            found = find_stop(text, stops, len(await self._decode(parent, token_ids[:num_held])))
+        if found:
+            if not is_servers:
+                token_ids = await self._trim(parent, token_ids, found.end)
+            text, finish = text[: found.start], "stop"
+
+        keep = len(before)
+        while not text.startswith(before[:keep]):
+            keep -= 1
+        logprob = sum(sample.logprobs[: len(token_ids)])
+        return Step(keep, text[keep:], token_ids, logprob, finish, sample.ends_mid_character)
+
+    async def _trim(self, parent: Node, token_ids: list[int], num_chars: int) -> list[int]:
+        """The fewest of the tokens that make the response `num_chars` long."""
+        low, high = 1, len(token_ids)
+        while low < high:
+            middle = (low + high) // 2
+            if len(await self._decode(parent, token_ids[:middle])) >= num_chars:
+                high = middle
+            else:
+                low = middle + 1
+        return token_ids[:low]
+
+    async def _decode(self, parent: Node, token_ids: list[int]) -> str:
+        """The whole response with these tokens added, less an unfinished last character."""
+        decode = self._model.tokenizer.decode
+        if self._num_prompt_chars is None:
+            self._num_prompt_chars = len(await decode(self.prompt.token_ids))
+        text = await decode([*self.prompt.token_ids, *parent.token_ids, *token_ids])
+        return self.prompt.response_start + text[self._num_prompt_chars :].rstrip(REPLACEMENT)

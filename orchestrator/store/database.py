@@ -1,0 +1,73 @@
+"""The SQLite file: its schema, its format version, and how it is opened."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from loomwork.clients.errors import JobError
+from loomwork.orchestrator.store import layout
+
+FORMAT_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"Loom")
+_BUSY_SECONDS = 600
+
+# `rows` is apart from the large `results` so that resume and status read few pages.
+_SCHEMA = f"""
+BEGIN;
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TABLE meta (name TEXT PRIMARY KEY, json BLOB NOT NULL);
+CREATE TABLE journal (
+    row INTEGER, place BLOB, request_hash BLOB NOT NULL, reply BLOB NOT NULL,
+    PRIMARY KEY (row, place)
+);
+CREATE TABLE rows (
+    row INTEGER PRIMARY KEY, input_hash INTEGER NOT NULL, status TEXT NOT NULL,
+    nodes INTEGER NOT NULL, generated_tokens INTEGER NOT NULL, prompt_tokens INTEGER NOT NULL
+);
+-- `offset` is where the line starts in results.jsonl. `tree` is JSON, compressed with zlib.
+CREATE TABLE results (
+    offset INTEGER PRIMARY KEY, row INTEGER NOT NULL UNIQUE, line BLOB NOT NULL, tree BLOB
+);
+COMMIT;
+"""
+
+
+@contextmanager
+def connect(folder: Path, *, create: bool = False) -> Iterator[sqlite3.Connection]:
+    """Even a reader opens the file for writing if it may, to roll back what a crash left."""
+    path = folder / layout.DATABASE
+    if not create and not path.is_file():
+        raise JobError(f"{folder} is not a run folder: it has no {layout.DATABASE}")
+    with closing(sqlite3.connect(path, timeout=_BUSY_SECONDS, check_same_thread=False)) as db:
+        try:
+            application_id, version, num_pages = (
+                db.execute(f"PRAGMA {name}").fetchone()[0]
+                for name in ("application_id", "user_version", "page_count")
+            )
+        except sqlite3.DatabaseError as error:
+            raise JobError(f"cannot open {path}: {error}") from error
+        if create and not num_pages:
+            db.executescript(_SCHEMA)
+        elif application_id != _APPLICATION_ID:
+            raise JobError(f"{path} is not a Loomwork run")
+        elif version != FORMAT_VERSION:
+            raise JobError(f"{path} has format {version}; upgrade Loomwork to open it")
+        if create:
+            # A rollback journal, because WAL is unsafe on a network file system.
+            db.execute("PRAGMA journal_mode = TRUNCATE")
+            db.execute("PRAGMA synchronous = FULL")
+        yield db
+
+
+def read_meta(db: sqlite3.Connection, name: str) -> Any:
+    found = db.execute("SELECT json FROM meta WHERE name = ?", (name,)).fetchone()
+    return msgspec.json.decode(found[0]) if found else None
+
+
+def count_statuses(db: sqlite3.Connection) -> dict[str, int]:
+    return dict(db.execute("SELECT status, count(*) FROM rows GROUP BY status"))

@@ -1,0 +1,58 @@
+"""The files of a run folder, and the lock that gives it one writer."""
+
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from loomwork.clients.errors import JobError
+
+DATABASE = "run.sqlite"
+RESULTS = "results.jsonl"
+LOCK = "run.lock"
+LOG = "run.log"
+MODEL_LOG = "model.log"
+
+# `is_running` holds the lock for an instant, which must not turn a run away.
+_LOCK_ATTEMPTS = 10
+_LOCK_DELAY_SECONDS = 0.02
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Make the folder if need be, and lock it. The kernel frees the lock when its holder dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / DATABASE).exists():
+            for name in (RESULTS, LOG, MODEL_LOG):
+                if (folder / name).exists():
+                    raise JobError(f"{folder} has a {name} but is not a run; give another --out")
+        lock = (folder / LOCK).open("ab")
+    except OSError as error:
+        raise JobError(f"cannot use {folder} as a run folder: {error.strerror}") from error
+    with lock:
+        for _ in range(_LOCK_ATTEMPTS):
+            if _try_lock(lock, fcntl.LOCK_EX):
+                break
+            time.sleep(_LOCK_DELAY_SECONDS)
+        else:
+            raise JobError(f"another run is using {folder}")
+        yield
+
+
+def is_running(folder: Path) -> bool:
+    try:
+        with (folder / LOCK).open("rb") as lock:
+            return not _try_lock(lock, fcntl.LOCK_SH)
+    except FileNotFoundError:
+        return False
+
+
+def _try_lock(file: IO[bytes], mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

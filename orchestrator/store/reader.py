@@ -1,0 +1,63 @@
+"""Reads a run folder, also while its run is going. No read holds the writer up for long."""
+
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from loomwork.clients.errors import JobError
+from loomwork.orchestrator.store import database, layout
+
+_PAGE_ROWS = 256
+_SHOWN_FAILURES = 5
+
+
+def read_status(folder: str | Path) -> dict[str, Any]:
+    folder = Path(folder)
+    with database.connect(folder) as db:
+        db.execute("BEGIN")  # one snapshot for all the counts
+        statuses = database.count_statuses(db)
+        [totals] = db.execute(
+            "SELECT total(nodes), total(generated_tokens), total(prompt_tokens) FROM rows"
+        )
+        [(num_started,)] = db.execute("SELECT count(DISTINCT row) FROM journal")
+        failures = db.execute(
+            "SELECT line FROM rows CROSS JOIN results USING (row) WHERE status = 'failed' LIMIT ?",
+            (_SHOWN_FAILURES,),
+        ).fetchall()
+        total_rows, job = database.read_meta(db, "total_rows"), database.read_meta(db, "job")
+    num_done = sum(statuses.values())
+    is_done = total_rows is not None and num_done >= total_rows
+    nodes, generated_tokens, prompt_tokens = map(int, totals)
+    records = [msgspec.json.decode(line) for (line,) in failures]
+    return {
+        "state": "running" if layout.is_running(folder) else "done" if is_done else "stopped",
+        "rows": {"total": total_rows, "done": num_done, "started": num_started}
+        | {status: statuses.get(status, 0) for status in ("ok", "rejected", "failed")},
+        "nodes": nodes,
+        "usage": {"generated_tokens": generated_tokens, "prompt_tokens": prompt_tokens},
+        "failures": [{"row": record["row"], "error": record["error"]} for record in records],
+        "job": job,
+    }
+
+
+def read_results(folder: str | Path) -> Iterator[dict[str, Any]]:
+    """The finished rows, as in results.jsonl but in the order of the input."""
+    with database.connect(Path(folder)) as db:
+        row = -1
+        while page := db.execute(
+            "SELECT row, line FROM results WHERE row > ? ORDER BY row LIMIT ?", (row, _PAGE_ROWS)
+        ).fetchall():
+            row = page[-1][0]
+            yield from (msgspec.json.decode(line) for _, line in page)
+
+
+def read_tree(folder: str | Path, row: int) -> dict[str, Any]:
+    with database.connect(Path(folder)) as db:
+        found = db.execute("SELECT tree FROM results WHERE row = ?", (row,)).fetchone()
+    if not found or not found[0]:
+        raise JobError(f"{folder} has no tree for row {row}")
+    tree: dict[str, Any] = msgspec.json.decode(zlib.decompress(found[0]))
+    return tree

@@ -1,0 +1,185 @@
+"""The one writer of a run folder, which commits in groups on a thread."""
+
+import asyncio
+import itertools
+import sqlite3
+import zlib
+from array import array
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from loomwork.clients.errors import JobError, RunStopped
+from loomwork.clients.log import log_to_file
+from loomwork.clients.tasks import task_group
+from loomwork.orchestrator.hashing import row_digest
+from loomwork.orchestrator.job import Job
+from loomwork.orchestrator.journal import Entry, Journal
+from loomwork.orchestrator.records import RowRecord
+from loomwork.orchestrator.store import database, layout
+from loomwork.orchestrator.store.results_file import reconcile
+
+_COMMIT_DELAY_SECONDS = 0.05
+_UNFINISHED = 0
+
+_Statement = tuple[str, tuple[Any, ...]]
+
+
+@asynccontextmanager
+async def open_store(folder: Path) -> AsyncIterator["RunStore"]:
+    """However the block ends, all that was recorded in it is committed."""
+    with (
+        _stop_on_disk_fault(folder),
+        layout.claim(folder),
+        database.connect(folder, create=True) as db,
+        log_to_file(folder / layout.LOG),
+    ):
+        store = RunStore(db, folder)
+        try:
+            async with task_group() as group:
+                committer = group.create_task(store.keep_committing())
+                yield store
+                committer.cancel()
+        finally:
+            await store.flush()
+
+
+class RunStore:
+    """After `begin`, only the committing thread touches the database."""
+
+    def __init__(self, db: sqlite3.Connection, folder: Path) -> None:
+        self._db = db
+        self._results_path = folder / layout.RESULTS
+        self._end_offset = reconcile(db, self._results_path)
+        self._statements: list[_Statement] = []
+        self._lines: list[bytes] = []
+        self._waiters: list[asyncio.Future[None]] = []
+        self._has_changes = asyncio.Event()
+        self._commit: asyncio.Future[None] | None = None
+
+        self._journals: dict[int, dict[bytes, Entry]] = defaultdict(dict)
+        for row, place, *entry in db.execute("SELECT row, place, request_hash, reply FROM journal"):
+            self._journals[row][place] = Entry(*entry)
+        [(num_rows,)] = db.execute("SELECT coalesce(max(row) + 1, 0) FROM rows")
+        self._input_hashes = array("q", [_UNFINISHED]) * num_rows
+        for row, input_hash in db.execute("SELECT row, input_hash FROM rows"):
+            self._input_hashes[row] = input_hash
+        # A job that has done nothing yet does not bind the folder.
+        has_work = num_rows or self._journals
+        self.job = Job.model_validate(database.read_meta(db, "job")) if has_work else None
+
+    def count_statuses(self) -> dict[str, int]:
+        return database.count_statuses(self._db)
+
+    def unfinished(self, rows: Iterable[Any], limit: int | None) -> Iterator[tuple[int, Any]]:
+        """The rows still to do, with their indexes. Finished rows must be as they were."""
+        hashes, index = self._input_hashes, -1
+        for index, row in enumerate(itertools.islice(rows, limit)):
+            input_hash = _input_hash(index, row)
+            if index >= len(hashes) or hashes[index] == _UNFINISHED:
+                yield index, row
+            elif hashes[index] != input_hash:
+                raise _changed_input(f"row {index} differs")
+        if index + 1 < min(len(hashes), limit or len(hashes)):
+            raise _changed_input(f"row {len(hashes) - 1} is gone")
+
+    async def begin(self, job: Job, total_rows: int | None) -> None:
+        for name, value in (("job", job.model_dump()), ("total_rows", total_rows)):
+            self._write("REPLACE INTO meta VALUES (?, ?)", name, msgspec.json.encode(value))
+        await self._committed()
+
+    def journal(self, row: int) -> Journal:
+        def record(place: bytes, entry: Entry) -> None:
+            self._write("INSERT INTO journal VALUES (?, ?, ?, ?)", row, place, *entry)
+
+        return Journal(self._journals.pop(row, {}), record)
+
+    def drop_journal(self, row: int) -> None:
+        self._write("DELETE FROM journal WHERE row = ?", row)
+
+    async def save(self, record: RowRecord, tree: dict[str, Any] | None) -> bytes:
+        """Replace a row's journal with its result. Returns its line, once that is on disk."""
+        row, usage = record.row, record.usage
+        line = msgspec.json.encode(record) + b"\n"
+        packed_tree = zlib.compress(msgspec.json.encode(tree), 1) if tree else None
+        counts = record.nodes, usage.generated_tokens, usage.prompt_tokens
+        input_hash = _input_hash(row, record.input)
+        self.drop_journal(row)
+        self._write(
+            "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", row, input_hash, record.status, *counts
+        )
+        self._write(
+            "INSERT INTO results VALUES (?, ?, ?, ?)", self._end_offset, row, line, packed_tree
+        )
+        self._end_offset += len(line)
+        self._lines.append(line)
+        await self._committed()
+        return line
+
+    async def keep_committing(self) -> None:
+        while True:
+            await self._has_changes.wait()
+            await asyncio.sleep(_COMMIT_DELAY_SECONDS)
+            await self.flush()
+
+    async def flush(self) -> None:
+        """Commit what has been written. After one failed commit, every later one fails too."""
+        if self._commit:
+            await asyncio.shield(self._commit)
+        if not self._statements:
+            return
+        self._has_changes.clear()
+        statements, lines, waiters = self._statements, self._lines, self._waiters
+        self._statements, self._lines, self._waiters = [], [], []
+        self._commit = asyncio.get_running_loop().run_in_executor(
+            None, self._commit_now, statements, lines
+        )
+        await asyncio.shield(self._commit)
+        for waiter in waiters:
+            if not waiter.cancelled():
+                waiter.set_result(None)
+
+    def _write(self, sql: str, *values: Any) -> None:
+        self._statements.append((sql, values))
+        self._has_changes.set()
+
+    async def _committed(self) -> None:
+        self._waiters.append(asyncio.get_running_loop().create_future())
+        await self._waiters[-1]
+
+    def _commit_now(self, statements: list[_Statement], lines: list[bytes]) -> None:
+        with self._db:
+            for sql, values in statements:
+                self._db.execute(sql, values)
+        if lines:
+            with self._results_path.open("ab") as results:
+                results.write(b"".join(lines))
+
+
+def _input_hash(index: int, row: Any) -> int:
+    try:
+        hashed = row_digest(row)
+    except (TypeError, ValueError) as error:
+        raise JobError(f"row {index} cannot be written as JSON: {error}") from None
+    return int.from_bytes(hashed[:8], signed=True) | 1  # never _UNFINISHED
+
+
+def _changed_input(what: str) -> JobError:
+    return JobError(
+        f"the input is not the one that this folder's run began with: {what}. "
+        "Rows can be added at the end; for any other change, give a new --out"
+    )
+
+
+@contextmanager
+def _stop_on_disk_fault(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        raise RunStopped(f"cannot write to {folder}: {error}") from error
+    except sqlite3.DatabaseError as error:
+        raise JobError(f"{folder / layout.DATABASE} is damaged: {error}") from error

@@ -1,0 +1,115 @@
+"""Weave, from MiniHF: look ahead best-first under a beam, then commit one step by a Gumbel draw."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+from loomwork.orchestrator.context import Context
+from loomwork.orchestrator.logspace import logsumexp
+from loomwork.orchestrator.strategies.gumbel import condition_on_max, gumbel, log_softmax
+from loomwork.orchestrator.tree import Node
+
+
+async def weave(context: Context) -> list[Node]:
+    settings = context.settings
+    odds = Odds(context.root, settings.temperature, lambda node: context.uniform(node, "weave"))
+    beam, budget, max_depth = [context.root], settings.budget, settings.max_lookahead
+    while budget and any(not leaf.has_ended for leaf in _leaves(beam)):
+        budget -= await _explore(context, odds, beam, min(budget, settings.round_budget), max_depth)
+        candidates = odds.ranked(child for node in beam for child in node.children or [node])
+        beam = candidates[: settings.beam_width]
+        for node in beam:
+            node.state = "committed"
+        for node in _subtrees(candidates[settings.beam_width :]):
+            node.state = "pruned"
+        max_depth += 1
+    # Pruned leaves make up the number when a narrow beam has left too few.
+    leaves = sorted(odds.ranked(_leaves([context.root])), key=lambda leaf: leaf.state == "pruned")
+    return leaves[: settings.results]
+
+
+async def _explore(
+    context: Context, odds: "Odds", beam: list[Node], budget: int, max_depth: int
+) -> int:
+    """One round of expansions under the beam. Returns the number of nodes made."""
+    queue: list[tuple[bool, float, int, Node]] = []
+
+    def enqueue(leaves: Iterable[Node]) -> None:
+        for leaf in leaves:
+            if not leaf.has_ended and leaf.depth < max_depth:
+                entry = leaf.state != "committed", -odds.priority(leaf), leaf.id, leaf
+                heapq.heappush(queue, entry)
+
+    enqueue(_leaves(beam))
+    num_made = 0
+    while queue and num_made < budget:
+        parent = heapq.heappop(queue)[-1]
+        children = await context.expand(parent, min(context.settings.n_expand, budget - num_made))
+        num_made += len(children)
+        odds.add_children(parent)
+        enqueue(children)
+    return num_made
+
+
+class Odds:
+    """Each node's logit, backed up from its leaves, and its one permanent Gumbel draw.
+
+    At temperature 0 the logit is the score, the back-up is a maximum and there is no noise.
+    """
+
+    def __init__(self, root: Node, temperature: float, uniform: Callable[[Node], float]) -> None:
+        self._temperature = temperature
+        self._uniform = uniform
+        self._root = root
+        self._logits = {root: 0.0}
+        self._noise = {root: 0.0}
+
+    def add_children(self, parent: Node) -> None:
+        for child in parent.children:
+            logit = child.value / (self._temperature or 1)
+            self._logits[child] = -math.inf if math.isnan(logit) else min(logit, 1e300)
+            self._noise[child] = gumbel(self._uniform(child)) if self._temperature else 0.0
+        for node in parent.lineage():
+            logits = [self._logits[child] for child in node.children]
+            self._logits[node] = logsumexp(logits) if self._temperature else max(logits)
+
+    def priority(self, node: Node) -> float:
+        return self._logits[node] + self._noise[node]
+
+    def ranked(self, nodes: Iterable[Node]) -> list[Node]:
+        """Nodes of which none is above another, in the order of a draw without replacement."""
+        nodes = list(nodes)
+        if not self._temperature:
+            return sorted(nodes, key=lambda node: (-self._logits[node], node.id))
+        values = self.values(nodes)
+        return sorted(nodes, key=lambda node: (-values[node][1], node.id))
+
+    def values(self, nodes: Iterable[Node]) -> dict[Node, tuple[float, float]]:
+        """The log-probability and conditioned Gumbel value of the nodes and all above them."""
+        values = {self._root: (0.0, 0.0)}
+        for node in nodes:
+            parents = []
+            while node not in values:
+                assert node.parent
+                node = node.parent
+                parents.append(node)
+            for parent in reversed(parents):
+                phi, bound = values[parent]
+                children = parent.children
+                phis = [phi + share for share in log_softmax([self._logits[c] for c in children])]
+                perturbed = [p + self._noise[c] for p, c in zip(phis, children, strict=True)]
+                pairs = zip(phis, condition_on_max(perturbed, bound), strict=True)
+                values.update(zip(children, pairs, strict=True))
+        return values
+
+
+def _subtrees(roots: Iterable[Node]) -> Iterator[Node]:
+    stack = list(roots)
+    while stack:
+        node = stack.pop()
+        stack += node.children
+        yield node
+
+
+def _leaves(roots: Iterable[Node]) -> Iterator[Node]:
+    return (node for node in _subtrees(roots) if not node.children)

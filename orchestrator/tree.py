@@ -1,0 +1,84 @@
+"""The tree that a search grows: a node is one step of a response."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+Finish: TypeAlias = Literal["eos", "stop", "length"]
+
+
+class Step(Struct, frozen=True, array_like=True):
+    """What a node adds to its parent. The response is `parent.text[:keep] + text`.
+
+    `keep` is less than the whole when a stop string began in an earlier step.
+    """
+
+    keep: int
+    text: str
+    token_ids: list[int]
+    logprob: float = 0.0
+    finish: Finish | None = None
+    ends_mid_character: bool = False
+
+
+class Score(Struct, frozen=True, array_like=True):
+    """Higher is better. `parts` and `coverage` are keyed by the name of a component."""
+
+    value: float
+    parts: dict[str, float] = {}
+    coverage: dict[str, float] = {}
+    truncated: bool = False
+    num_prompt_tokens: int = 0
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Node:
+    id: int
+    key: bytes  # a hash of the seed, the row and the path from the root
+    parent: Node | None
+    step: Step
+    depth: int = 0
+    num_tokens: int = 0  # generated, from the root to here
+    logprob: float = 0.0  # of those tokens
+    score: Score | None = None
+    state: Literal["open", "committed", "pruned"] = "open"
+    children: list[Node] = field(default_factory=list)
+
+    def add_child(self, id: int, key: bytes, step: Step) -> Node:
+        num_tokens, logprob = self.num_tokens + len(step.token_ids), self.logprob + step.logprob
+        self.children.append(Node(id, key, self, step, self.depth + 1, num_tokens, logprob))
+        return self.children[-1]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.step.finish is not None
+
+    @property
+    def value(self) -> float:
+        """The score as a number, 0 when there is none."""
+        return self.score.value if self.score else 0.0
+
+    @property
+    def text(self) -> str:
+        """The whole response so far."""
+        pieces, end = [], self.step.keep + len(self.step.text)
+        for node in self.lineage():
+            if end > node.step.keep:
+                pieces.append(node.step.text[: end - node.step.keep])
+                end = node.step.keep
+        return "".join(reversed(pieces))
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [i for node in reversed(list(self.lineage())) for i in node.step.token_ids]
+
+    def lineage(self) -> Iterator[Node]:
+        """This node, then its ancestors up to the root."""
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent

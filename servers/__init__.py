@@ -1,0 +1,1 @@
+"""What listens: the local model process and its engine."""

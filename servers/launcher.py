@@ -1,0 +1,78 @@
+"""Starts and stops the local process for a run, and chooses the default models."""
+
+import asyncio
+import json
+import shutil
+import sys
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from loomwork.clients.errors import JobError, RunStopped
+from loomwork.clients.log import log
+from loomwork.clients.tasks import background
+from loomwork.orchestrator.models import DefaultModels
+from loomwork.servers.serve import require_local_extra
+
+CPU_MODELS = DefaultModels(
+    generator="HuggingFaceTB/SmolLM2-360M-Instruct", judge="HuggingFaceTB/SmolLM2-1.7B-Instruct"
+)
+GPU_MODELS = DefaultModels(
+    generator="Qwen/Qwen3-4B-Instruct-2507", judge="Qwen/Qwen3-4B-Instruct-2507"
+)
+
+# -P keeps the working directory, with whatever modules the user has there, off the import path.
+_RUN_MODULE = (sys.executable, "-P", "-m")
+
+
+class LocalProcess:
+    """The orchestrator's `LocalProvider`."""
+
+    async def default_models(self) -> DefaultModels:
+        require_local_extra()
+        if shutil.which("nvidia-smi") is None:
+            return CPU_MODELS
+        # Only torch knows whether it can use the GPU, and this process never imports it.
+        probe = await asyncio.create_subprocess_exec(
+            *_RUN_MODULE, "loomwork.servers.engine.hardware", stdout=PIPE, stderr=DEVNULL
+        )
+        device, _ = await probe.communicate()
+        return GPU_MODELS if device.strip() == b"cuda" else CPU_MODELS
+
+    @asynccontextmanager
+    async def serve(
+        self, dtypes: Mapping[str, str], cache_gib: float | None, log_file: Path
+    ) -> AsyncIterator[str]:
+        require_local_extra()
+        log.info("loading models (the first use downloads them)", models=list(dtypes))
+        with log_file.open("ab") as output:
+            process = await asyncio.create_subprocess_exec(
+                *_RUN_MODULE,
+                "loomwork.servers.child",
+                json.dumps([dict(dtypes), cache_gib]),
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=output,
+                start_new_session=True,  # Ctrl-C goes to the run, which stops things in order
+            )
+        try:
+            assert process.stdout
+            line = await process.stdout.readline()
+            if not line:
+                await _stop_on_exit(process, log_file)
+            reply = json.loads(line)
+            if "error" in reply:
+                raise JobError(reply["error"])
+            async with background(_stop_on_exit(process, log_file)):
+                yield reply["url"]
+        finally:
+            with suppress(ProcessLookupError):
+                process.kill()  # it holds nothing worth saving
+            await process.communicate()
+
+
+async def _stop_on_exit(process: Process, log_file: Path) -> None:
+    status = await process.wait()
+    cause = "was killed (out of memory?)" if status == -9 else f"ended with status {status}"
+    raise RunStopped(f"the local model process {cause}; its log is {log_file}")
