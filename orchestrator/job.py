@@ -9,14 +9,17 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from loomwork.orchestrator.templates import Template
 
-DEFAULT_JUDGE_TEMPLATE = """\
-A writer was given this prompt:
-{prompt}
+DEFAULT_JUDGE_TEMPLATE = '''\
+Read the response and answer the question about it.
 
-The writer's text:
+Prompt: {prompt}
+
+Response:
+"""
 {response}
+"""
 
-Question about the writer's text: {question} Answer Yes or No."""
+Question: {question} Answer only Yes or No.'''
 
 _DEFAULT_SAMPLES = 8
 
@@ -103,6 +106,7 @@ class QuestionsSettings(ModelSettings):
     yes: Words = ["yes"]
     no: Words = ["no"]
     alpha: float | None = None
+    min_coverage: float = Field(default=0.05, ge=0, le=1)
 
     @model_validator(mode="after")
     def _check_template(self) -> Self:

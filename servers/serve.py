@@ -5,7 +5,9 @@ import importlib.util
 import os
 import signal
 import socket
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 
 import uvloop
 from aiohttp import web
@@ -32,6 +34,8 @@ def serve(
     require_local_extra()
     # The tokenizers' thread pool would take cores from the engine.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Huge pages for torch's large tensors, which spares the cache most of its page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with socket.socket() as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -47,24 +51,34 @@ def serve(
         for name, engine in engines.items():
             log.info("loaded", model=name, on=engine.description, context=engine.context_tokens)
         loop = EngineLoop(engines.values())
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(signum, lambda *_: loop.stop())
+        # The engines stay on the thread that loaded them. A second one that used torch would get
+        # its own OpenMP team, and with more threads than cores OpenMP sleeps between operations.
+        with _listening(create_app(engines, loop), listener):
+            on_ready(f"http://{_HOST}:{listener.getsockname()[1]}")
+            loop.run()
 
-        async def listen() -> None:
-            for signum in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(signum, loop.stop)
-            runner = web.AppRunner(
-                create_app(engines, loop),
-                access_log=None,
-                handler_cancellation=True,
-                shutdown_timeout=0.1,
-            )
-            await runner.setup()
-            try:
-                url = f"http://{_HOST}:{listener.getsockname()[1]}"
-                await web.SockSite(runner, listener, backlog=1024).start()
-                on_ready(url)
-                await asyncio.to_thread(loop.run)
-            finally:
-                loop.stop()
-                await runner.cleanup()
 
-        uvloop.run(listen())
+@contextmanager
+def _listening(app: web.Application, listener: socket.socket) -> Iterator[None]:
+    """Answer HTTP requests on a thread of their own."""
+
+    async def start() -> web.AppRunner:
+        runner = web.AppRunner(
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
+        )
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=1024).start()
+        return runner
+
+    with closing(uvloop.new_event_loop()) as events:
+        runner = events.run_until_complete(start())
+        thread = threading.Thread(target=events.run_forever)
+        thread.start()
+        try:
+            yield
+        finally:
+            asyncio.run_coroutine_threadsafe(runner.cleanup(), events).result()
+            events.call_soon_threadsafe(events.stop)
+            thread.join()

@@ -19,8 +19,8 @@ from loomwork.orchestrator.scorers import Case
 from loomwork.orchestrator.scorers.judge_prompt import JudgePrompts
 from loomwork.orchestrator.tree import Score
 
-# Below this share of yes and no in a judge's first token, their odds are mostly noise.
-MIN_COVERAGE = 0.1
+# Coverage is the share of yes and no in a judge's first token. A willing judge's is near 1.
+_DOUBTFUL_COVERAGE = 0.5
 _TRIAL_PROMPT = "Write about a morning."
 _TRIAL_RESPONSES = (
     "Ana opened the shutters and laughed to see the sun.",
@@ -93,7 +93,7 @@ class QuestionScorer:
             (fmean(score.coverage[question] for score in scores), question)
             for question in self.settings.questions
         )
-        if coverage < MIN_COVERAGE:
+        if coverage < self.settings.min_coverage:
             raise JobError(
                 f"the judge {self._model.name} begins only {coverage:.1%} of its answers to "
                 f"{question!r} with {self.settings.yes[0]} or {self.settings.no[0]}, so its scores "
@@ -101,6 +101,8 @@ class QuestionScorer:
             )
         chat = self.settings.chat
         log.info("judge", model=self._model.name, chat_template=chat, coverage=round(coverage, 2))
+        if coverage < _DOUBTFUL_COVERAGE:
+            log.warning(f"most of the judge's answers are neither yes nor no. {await self._cure()}")
 
     async def _cure(self) -> str:
         if not self.settings.chat and await self._model.tokenizer.chat_frame():
