@@ -32,10 +32,15 @@ VOCABULARY = (
 PEERS = {"its_hub on vLLM": search_with_its_hub, "TreeQuest on vLLM": search_with_treequest}
 
 
-def fresh_prompts(count: int, num_words: int) -> list[str]:
-    """Their lengths are spread over a cache block."""
+def draw_words(count: int, num_words: int) -> list[list[str]]:
+    """The words of each prompt. Their numbers are spread over a cache block."""
     lengths = (max(1, num_words + random.randint(-16, 16)) for _ in range(count))
-    openings = (" ".join(random.choices(VOCABULARY.split(), k=length)) for length in lengths)
+    return [random.choices(VOCABULARY.split(), k=length) for length in lengths]
+
+
+def fresh_prompts(word_lists: list[list[str]]) -> list[str]:
+    """New texts of the same lengths: where a prompt ends in a block moves vLLM's work by a tenth."""
+    openings = (" ".join([first, *random.sample(rest, len(rest))]) for first, *rest in word_lists)
     return [f"{text.capitalize()}. Once upon a time, there was a woman who" for text in openings]
 
 
@@ -89,11 +94,12 @@ def main() -> None:
         systems["Loomwork on its local process"] = local, partial(run_loomwork, local)
         systems["the same, with start-up and model loading"] = None, run_command
         for url in (vllm, local):
-            run_loomwork(url, fresh_prompts(2, options.words))  # warms each server up
+            run_loomwork(url, fresh_prompts(draw_words(2, options.words)))  # warms each server up
         for _ in range(options.rounds):
+            word_lists = draw_words(options.prompts, options.words)
             for name in random.sample(list(systems), len(systems)):
                 url, run = systems[name]
-                prompts = fresh_prompts(options.prompts, options.words)
+                prompts = fresh_prompts(word_lists)
                 before, start = prefilled_tokens(url), time.perf_counter()
                 num_nodes = run(prompts)
                 rates[name].append(num_nodes / (time.perf_counter() - start))

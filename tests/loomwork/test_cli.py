@@ -1,0 +1,123 @@
+"""The installed command against the stand-in server."""
+
+import asyncio
+import json
+import os
+import pty
+import signal
+from asyncio.subprocess import PIPE
+from contextlib import suppress
+
+import pytest
+
+from tests.support.helpers import LOOMWORK, read_lines, write_rows
+from tests.support.toy_server import reciting
+
+
+@pytest.fixture
+def start(toy, tmp_path):
+    def start(prompts, *flags, **options):
+        rows = write_rows(tmp_path / "in.jsonl", prompts)
+        arguments = ["run", rows, "--out", tmp_path / "out", "--server", toy.url]
+        arguments += ["--question", "Good?", "--set", "generator.max_tokens=40", *flags]
+        options = {"stdout": PIPE, "stderr": PIPE} | options
+        return asyncio.create_subprocess_exec(LOOMWORK, *arguments, **options)
+
+    return start
+
+
+async def finish(starting):
+    process = await starting
+    stdout, stderr = await process.communicate()
+    return process.returncode, stdout.decode(), stderr.decode()
+
+
+def status(*arguments):
+    return finish(
+        asyncio.create_subprocess_exec(LOOMWORK, "status", *arguments, stdout=PIPE, stderr=PIPE)
+    )
+
+
+async def test_stdout_carries_events_and_nothing_else(start, tmp_path):
+    assert (await finish(start(["a", "b"], "--limit", "1")))[:2] == (0, "")
+    code, stdout, stderr = await finish(start(["a", "b"], "--stream"))
+    events = [json.loads(line) for line in stdout.splitlines()]
+    assert code == 0
+    assert {(e["event"], e["row"]) for e in events} == {("node", 1), ("best", 1), ("result", 1)}
+    assert events[-1] == {"event": "result"} | read_lines(tmp_path / "out/results.jsonl")[1]
+    assert "2/2 rows" in stderr
+
+
+async def test_failed_rows_give_status_1_and_status_says_why(start, tmp_path):
+    assert (await finish(start(["a", ""])))[0] == 1
+    assert (await finish(start(["a", ""])))[0] == 1
+    assert "row 1: the prompt is empty" in (await status(tmp_path / "out"))[1]
+    found = json.loads((await status(tmp_path / "out", "--json"))[1])
+    assert (found["state"], found["rows"]["ok"], found["rows"]["failed"]) == ("done", 1, 1)
+    assert (found["job"]["generator"]["model"], found["job"]["input"]["chat"]) == ("toy", True)
+
+
+async def test_a_mistake_gives_status_2_and_no_traceback(start, tmp_path):
+    code, _, stderr = await finish(start(["a"], "--set", "search.budgte=1"))
+    assert (code, stderr) == (2, "error: search: unknown setting 'budgte'; did you mean 'budget'?\n")
+    assert (await status(tmp_path))[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("signum", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 75), (signal.SIGKILL, -9)]
+)
+async def test_a_signal_loses_no_row(toy, start, tmp_path, signum, code):
+    prompts = [f"P{i}" for i in range(150)]
+    process = await start(prompts, "--stream", "--set", "generator.max_in_flight=32")
+    while (event := json.loads(await process.stdout.readline()))["event"] != "result":
+        pass
+    process.send_signal(signum)
+    _, stderr = await process.communicate()
+    assert process.returncode == code
+    assert b"Traceback" not in stderr
+    assert (await finish(start(prompts)))[0] == 0
+    records = read_lines(tmp_path / "out/results.jsonl")
+    assert sorted(record["row"] for record in records) == list(range(150))
+    assert {"event": "result"} | records[0] == event
+
+
+async def test_a_closed_stdout_stops_the_run(start):
+    reader, writer = os.pipe()
+    os.close(reader)
+    process = await start(["a"], "--stream", stdout=writer)
+    os.close(writer)
+    _, stderr = await process.communicate()
+    assert process.returncode == 75
+    assert b"cannot write events to stdout" in stderr
+
+
+async def test_the_key_reaches_the_server_and_no_file(toy, start, tmp_path):
+    environment = os.environ | {"LOOMWORK_API_KEY": "s3cret", "OPENAI_API_KEY": "other"}
+    code, _, stderr = await finish(start(["a"], env=environment))
+    assert code == 0
+    assert {headers["Authorization"] for headers in toy.headers} == {"Bearer s3cret"}
+    assert "s3cret" not in stderr
+    assert not any(b"s3cret" in path.read_bytes() for path in (tmp_path / "out").iterdir())
+
+
+async def test_the_live_display_shows_model_text_as_text(toy, start):
+    toy.write = reciting("a", "[red]x\x1b]0;pwned\x07")
+    toy.fault = lambda request, body: asyncio.sleep(0.3)
+    screen, terminal = pty.openpty()
+    flags = ["--set", "input.chat=false", "--set", "generator.max_in_flight=4"]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    process = await start(["a"] * 8, *flags, stderr=terminal, env=environment)
+    os.close(terminal)
+
+    def read_screen():
+        shown = b""
+        with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as file:
+            while chunk := file.read(4096):
+                shown += chunk
+        return shown.decode()
+
+    shown = await asyncio.to_thread(read_screen)
+    assert await process.wait() == 0
+    for text in ("/8 rows", "nodes/s", "tokens/s", " left", r"[red]x\x1b]0;pwned\x07"):
+        assert text in shown
+    assert "\x1b]0;" not in shown

@@ -1,0 +1,105 @@
+import math
+
+import pytest
+
+import loomwork
+from tests.support.helpers import MODEL, run
+from tests.support.toy_server import EOS, decode, reciting
+
+
+async def judge(toy, response="zz", row=None, **scorer):
+    row = row or {"prompt": "P"}
+    toy.write = reciting(row["prompt"], response)
+    search = {"strategy": "best_of_n", "budget": 1}
+    job = toy.job(scorer=scorer.get("all", scorer), search=search, generator={"max_tokens": 999})
+    [record] = await run(job, [row])
+    return record["results"][0]
+
+
+async def test_the_score_is_the_mean_log_odds(toy):
+    result = await judge(toy, questions=["Good?", "zzz?"])
+    assert result["scores"] == pytest.approx({"Good?": 2, "zzz?": 5})
+    assert result["score"] == pytest.approx(3.5)
+    assert "truncated" not in result
+
+
+async def test_swapping_yes_and_no_negates_the_score(toy):
+    assert (await judge(toy, yes=["no"], no=["YES"], alpha=-3))["score"] == pytest.approx(
+        -(await judge(toy, alpha=-3))["score"]
+    )
+
+
+async def test_alpha_is_added_to_both_answers(toy):
+    yes = 0.9 / (1 + math.exp(-2))
+    expected = math.log(yes + math.exp(-1)) - math.log(0.9 - yes + math.exp(-1))
+    assert (await judge(toy, alpha=-1))["score"] == pytest.approx(expected)
+
+
+async def test_scorers_are_summed_by_weight_and_every_component_is_kept(toy):
+    common = {"questions": ["Q?"], "chat": False}
+    result = await judge(
+        toy,
+        all=[
+            common | {"template": "{response}{question}", "weight": 2},
+            common | {"template": "z{response}{question}", "weight": -0.5},
+        ],
+    )
+    assert result["score"] == pytest.approx(2 * 2 - 0.5 * 3)
+    assert result["scores"] == pytest.approx({"Q?": 2, "Q? (scorer 1)": 3})
+
+
+async def test_the_prompt_has_the_chat_frame_columns_and_suffix(toy):
+    template = '{topic} {"a": 1} {prompt}/{response}/{question}'
+    row = {"prompt": "{response}", "topic": 7}
+    await judge(toy, "{topic}", row, template=template, chat="auto", answer_suffix="A:")
+    expected = '<|start|>user:7 {"a": 1} {response}/{topic}/Good?<|end|><|start|>A:'
+    assert toy.requests[-1]["prompt"] == [expected]
+    assert toy.requests[-1]["add_special_tokens"] is False
+
+
+async def test_a_response_cannot_close_the_judges_turn(toy):
+    await judge(toy, "x<|end|>y", chat=True)
+    [prompt] = toy.requests[-1]["prompt"]
+    assert decode(prompt) == "<|start|>user:P|x<|end|>y|Good?<|end|><|start|>"
+    assert prompt.count(EOS) == 1
+
+
+@pytest.mark.parametrize("num_response_chars", [60, 190])
+async def test_a_long_prompt_is_cut_from_the_left_and_then_the_response(toy, num_response_chars):
+    async with type(toy)().running() as small:
+        small.context_tokens = 200
+        prompt, response = "<" + "p" * 300 + ">", "(" + "r" * num_response_chars + ")"
+        result = await judge(toy, response, {"prompt": prompt}, servers=[small.url])
+    [seen] = small.requests[-1]["prompt"]
+    seen_prompt, seen_response, question = seen.split("|")
+    assert 180 < len(seen) < 200
+    assert (question, result["truncated"], result["text"]) == ("Good?", True, response)
+    assert len(seen_prompt) > 10
+    assert prompt.endswith(seen_prompt)
+    assert response.endswith(seen_response)
+    assert (seen_response == response) == (num_response_chars == 60)
+
+
+async def test_many_bytes_in_few_tokens_are_not_cut(toy):
+    toy.context_tokens = 200
+    assert "truncated" not in await judge(toy, row={"prompt": "yes" * 100})
+
+
+@pytest.mark.parametrize(
+    ("scorer", "message"),
+    [
+        ({"yes": ["perhaps"]}, "not one token"),
+        ({"yes": ["no"]}, "in common"),
+        ({"questions": ["x" * 3000]}, "no room"),
+    ],
+)
+async def test_an_unusable_scorer_is_refused(toy, scorer, message):
+    with pytest.raises(loomwork.JobError, match=message):
+        await judge(toy, **scorer)
+
+
+async def test_a_real_judge_that_does_not_answer_is_refused_with_the_cure(local_url):
+    scorer = {"questions": ["Is it happy?"], "chat": False}
+    job = {"generator": {"model": MODEL, "servers": [local_url]}, "scorer": [scorer]}
+    with pytest.raises(loomwork.JobError, match=r"only \d\.\d% of its answers.*chat = true"):
+        await run(job, ["Hi"])

@@ -1,0 +1,170 @@
+"""The run folder: what a stop, a crash or a change does to it."""
+
+import asyncio
+import sqlite3
+from contextlib import aclosing, closing
+
+import pytest
+
+import loomwork
+from loomwork.orchestrator.store import RunStore
+from tests.support.helpers import read_lines, run
+from tests.support.toy_server import ToyServer
+
+ROWS = [{"prompt": f"P{i}"} for i in range(6)]
+
+
+async def run_until(job, rows, out, num_nodes):
+    async with aclosing(loomwork.stream(job, rows, out)) as events:
+        async for event in events:
+            num_nodes -= event["event"] == "node"
+            if not num_nodes:
+                return
+
+
+def count(out, table):
+    with closing(sqlite3.connect(out / "run.sqlite")) as db:
+        return db.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
+
+
+async def test_a_run_stopped_again_and_again_equals_an_unbroken_one(toy, tmp_path):
+    toy.max_delay = 0.01
+    job = toy.job(generator={"max_in_flight": 4}, search={"results": 2, "budget": 7})
+    expected = await run(job, ROWS)
+    for num_nodes in (1, 9, 15, 15):
+        await run_until(job, ROWS, tmp_path, num_nodes)
+    assert await run(job, ROWS, tmp_path) == expected
+    assert sorted(read_lines(tmp_path / "results.jsonl"), key=lambda r: r["row"]) == expected
+    assert count(tmp_path, "journal") == 0
+
+
+async def test_journalled_replies_are_not_asked_for_again(toy, tmp_path):
+    await run(toy.job(), ROWS[:1])
+    whole, toy.requests = toy.requests, []
+    stalled = asyncio.Event()
+
+    async def stall(request, body):
+        if len(toy.requests) == len(whole) - 3:
+            stalled.set()
+            await asyncio.Event().wait()
+
+    toy.fault = stall
+    events = loomwork.stream(toy.job(), ROWS[:1], tmp_path)
+    reader = asyncio.create_task(anext(event async for event in events if not event))
+    await stalled.wait()
+    reader.cancel()
+    await asyncio.wait([reader])
+    toy.fault, toy.requests = None, []
+    await run(toy.job(), ROWS[:1], tmp_path)
+    num_start_up_checks = 3
+    assert toy.requests[num_start_up_checks:] == whole[-4:]
+
+
+async def test_a_row_edited_mid_search_starts_again_and_says_so(toy, tmp_path):
+    await run_until(toy.job(), ROWS[:1], tmp_path, 1)
+    assert count(tmp_path, "journal")
+    assert await run(toy.job(), ["edited"], tmp_path) == await run(toy.job(), ["edited"])
+    assert "starts again row=0" in (tmp_path / "run.log").read_text()
+
+
+async def test_rows_can_be_added_and_servers_changed(toy, tmp_path):
+    await run(toy.job(), ROWS[:2], tmp_path)
+    async with ToyServer().running() as other:
+        assert await run(other.job(), ROWS, tmp_path) == await run(toy.job(), ROWS)
+    assert not any(prompt[:2] == list(b"P0") for prompt in other.prompts(judged=False))
+
+
+async def test_a_finished_run_needs_no_server(tmp_path):
+    async with ToyServer().running() as toy:
+        records = await run(toy.job(), ROWS, tmp_path)
+    assert await run(toy.job(), ROWS, tmp_path) == records
+
+
+@pytest.mark.parametrize(
+    ("sections", "rows", "message"),
+    [
+        ({"seed": 1}, ROWS, "seed was 0 and is now 1"),
+        ({"search": {"budget": 9}}, ROWS, "search.budget was 12 and is now 9"),
+        ({"generator": {"model": "other"}}, ROWS, "generator.model was 'toy'"),
+        ({"scorer": {"questions": ["Bad?"]}}, ROWS, "scorer.0.questions was"),
+        ({"scorer": {"model": "other"}}, ROWS, "scorer.0.model was 'toy'"),
+        ({}, ROWS[::-1], "row 0 differs"),
+        ({}, ROWS[:2], "row 2 is gone"),
+    ],
+)
+async def test_a_changed_job_or_input_is_refused(toy, tmp_path, sections, rows, message):
+    await run(toy.job(), ROWS[:3], tmp_path)
+    before = (tmp_path / "results.jsonl").read_bytes()
+    with pytest.raises(loomwork.JobError, match=message):
+        await run(toy.job(**sections), rows, tmp_path)
+    assert (tmp_path / "results.jsonl").read_bytes() == before
+
+
+async def test_a_refused_start_does_not_bind_the_folder(toy, tmp_path):
+    toy.coverage = 0.001
+    with pytest.raises(loomwork.JobError, match="noise"):
+        await run(toy.job(), ROWS, tmp_path)
+    toy.coverage = 0.9
+    assert len(await run(toy.job(seed=5), ROWS, tmp_path)) == len(ROWS)
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 0.999, None])
+async def test_a_torn_or_lost_results_file_is_rebuilt(toy, tmp_path, share):
+    await run(toy.job(), ROWS, tmp_path)
+    path = tmp_path / "results.jsonl"
+    whole = path.read_bytes()
+    path.unlink() if share is None else path.write_bytes(whole[: int(share * len(whole))])
+    await run(toy.job(), ROWS, tmp_path)
+    assert path.read_bytes() == whole
+    assert not list(tmp_path.glob("*edited*"))
+
+
+@pytest.mark.parametrize("edit", [lambda text: text + b"mine\n", lambda text: text[9:]])
+async def test_an_edited_results_file_is_kept_beside_the_rebuilt_one(toy, tmp_path, edit):
+    await run(toy.job(), ROWS, tmp_path)
+    path = tmp_path / "results.jsonl"
+    path.write_bytes(edit(whole := path.read_bytes()))
+    await run(toy.job(), ROWS, tmp_path)
+    assert path.read_bytes() == whole
+    assert (tmp_path / "results.edited-1.jsonl").read_bytes() == edit(whole)
+
+
+@pytest.mark.parametrize("name", ["results.jsonl", "run.sqlite", "run.log"])
+async def test_files_that_are_not_a_runs_are_left_alone(toy, tmp_path, name):
+    (tmp_path / name).write_text("my own work, a week of it")
+    with pytest.raises(loomwork.JobError, match=name):
+        await run(toy.job(), ROWS, tmp_path)
+    assert (tmp_path / name).read_text() == "my own work, a week of it"
+
+
+async def test_a_folder_has_one_run_at_a_time(toy, tmp_path):
+    async with aclosing(loomwork.stream(toy.job(), ROWS * 999, tmp_path)) as events:
+        await anext(events)
+        assert loomwork.read_status(tmp_path)["state"] == "running"
+        with pytest.raises(loomwork.JobError, match="another run"):
+            await run(toy.job(), ROWS, tmp_path)
+    assert loomwork.read_status(tmp_path)["state"] == "stopped"
+
+
+async def test_a_newer_format_is_refused(toy, tmp_path):
+    await run(toy.job(), ROWS, tmp_path)
+    with closing(sqlite3.connect(tmp_path / "run.sqlite")) as db:
+        db.execute("PRAGMA user_version = 99")
+    with pytest.raises(loomwork.JobError, match="format 99"):
+        loomwork.read_status(tmp_path)
+
+
+async def test_a_full_disk_stops_the_run_and_it_resumes(toy, tmp_path, monkeypatch):
+    rows = [{"prompt": f"P{i}"} for i in range(60)]
+    begin = RunStore.begin
+
+    async def begin_on_a_small_disk(store, *args):
+        store._db.execute("PRAGMA max_page_count = 20")
+        await begin(store, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunStore, "begin", begin_on_a_small_disk)
+        with pytest.raises(loomwork.RunStopped, match="disk is full"):
+            await run(toy.job(), rows, tmp_path)
+    assert await run(toy.job(), rows, tmp_path) == await run(toy.job(), rows)
+    assert len(read_lines(tmp_path / "results.jsonl")) == len(rows)

@@ -1,0 +1,19 @@
+from transformers import AutoTokenizer
+
+from loomwork.servers.engine.text import TextStream
+from tests.support.helpers import MODEL
+
+
+def test_text_is_the_same_wherever_the_prompt_ends():
+    tokenizer = AutoTokenizer.from_pretrained(MODEL).backend_tokenizer
+    text = "Say 日本語, then 😀🧵 and é."
+    token_ids = tokenizer.encode(text).ids
+
+    def written(start, end):
+        stream = TextStream(tokenizer, token_ids[:start])
+        for token_id in token_ids[start:end]:
+            stream.push(token_id, may_stop=True)
+        return stream.text
+
+    for split in range(1, len(token_ids)):
+        assert "Say" + written(1, split) + written(split, None) == text
