@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from loomwork.clients.errors import JobError
 from loomwork.clients.http import Transport, open_session
@@ -17,15 +17,10 @@ from loomwork.orchestrator.job import Chat, Job, ModelSettings
 S = TypeVar("S", bound=ModelSettings)
 
 
-class DefaultModels(NamedTuple):
-    generator: str
-    judge: str
-
-
 class LocalProvider(Protocol):
     """Runs models on this machine. The front door supplies it."""
 
-    async def default_models(self) -> DefaultModels: ...
+    async def default_model(self) -> str: ...
 
     def serve(
         self, dtypes: Mapping[str, str], cache_gib: float | None, log_file: Path
@@ -39,21 +34,8 @@ class Models:
     judges: list[Model]  # one for each scorer
 
 
-def uses_default_models(job: Job) -> bool:
-    return job.generator.model is None and not job.generator.servers
-
-
 def shares_generator(scorer: ModelSettings) -> bool:
     return scorer.model is None and not scorer.servers
-
-
-def with_default_models(job: Job, defaults: DefaultModels) -> Job:
-    scorers = [
-        with_model(scorer, defaults.judge) if shares_generator(scorer) else scorer
-        for scorer in job.scorer
-    ]
-    generator = with_model(job.generator, defaults.generator)
-    return job.model_copy(update={"generator": generator, "scorer": scorers})
 
 
 def with_model(settings: S, name: str | None) -> S:

@@ -20,8 +20,6 @@ from loomwork.orchestrator.models import (
     open_models,
     resolve_chat,
     shares_generator,
-    uses_default_models,
-    with_default_models,
     with_model,
 )
 from loomwork.orchestrator.progress import EventSink, Progress
@@ -51,8 +49,9 @@ async def run_job(
     async with open_store(folder) as store:
         if store.job:
             job = resume.continued(job, store.job)
-        elif uses_default_models(job):
-            job = with_default_models(job, await provider.default_models())
+        elif job.generator.model is None and not job.generator.servers:
+            generator = with_model(job.generator, await provider.default_model())
+            job = job.model_copy(update={"generator": generator})
         progress.statuses.update(store.count_statuses())
         pending = store.unfinished(rows, limit)
         first = next(pending, None)

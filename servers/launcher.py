@@ -1,4 +1,4 @@
-"""Starts and stops the local process for a run, and chooses the default models."""
+"""Starts and stops the local process for a run, and chooses the default model."""
 
 import asyncio
 import json
@@ -12,15 +12,11 @@ from pathlib import Path
 from loomwork.clients.errors import JobError, RunStopped
 from loomwork.clients.log import log
 from loomwork.clients.tasks import background
-from loomwork.orchestrator.models import DefaultModels
 from loomwork.servers.serve import require_local_extra
 
-CPU_MODELS = DefaultModels(
-    generator="HuggingFaceTB/SmolLM2-360M-Instruct", judge="HuggingFaceTB/SmolLM2-1.7B-Instruct"
-)
-GPU_MODELS = DefaultModels(
-    generator="Qwen/Qwen3-4B-Instruct-2507", judge="Qwen/Qwen3-4B-Instruct-2507"
-)
+# A default model judges as well as writes, and smaller ones cannot tell good from bad.
+CPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
 
 # -P keeps the working directory, with whatever modules the user has there, off the import path.
 _RUN_MODULE = (sys.executable, "-P", "-m")
@@ -29,16 +25,16 @@ _RUN_MODULE = (sys.executable, "-P", "-m")
 class LocalProcess:
     """The orchestrator's `LocalProvider`."""
 
-    async def default_models(self) -> DefaultModels:
+    async def default_model(self) -> str:
         require_local_extra()
         if shutil.which("nvidia-smi") is None:
-            return CPU_MODELS
+            return CPU_MODEL
         # Only torch knows whether it can use the GPU, and this process never imports it.
         probe = await asyncio.create_subprocess_exec(
             *_RUN_MODULE, "loomwork.servers.engine.hardware", stdout=PIPE, stderr=DEVNULL
         )
         device, _ = await probe.communicate()
-        return GPU_MODELS if device.strip() == b"cuda" else CPU_MODELS
+        return GPU_MODEL if device.strip() == b"cuda" else CPU_MODEL
 
     @asynccontextmanager
     async def serve(

@@ -111,12 +111,17 @@ async def search_with_treequest(server: Server, prompt: str) -> None:
         parents = [trial.parent_state or "" for trial in trials]
         steps = await server.generate([prompt + parent for parent in parents])
         texts = [parent + step for parent, step in zip(parents, steps, strict=True)]
-        for trial, text, score in zip(trials, texts, await server.score(prompt, texts), strict=True):
+        for trial, text, score in zip(
+            trials, texts, await server.score(prompt, texts), strict=True
+        ):
             tree = algorithm.tell(tree, trial.trial_id, (text, score))
 
 
 def run_peer(
-    search: Callable[[Server, str], Awaitable[None]], url: str, job: loomwork.Job, prompts: list[str]
+    search: Callable[[Server, str], Awaitable[None]],
+    url: str,
+    job: loomwork.Job,
+    prompts: list[str],
 ) -> int:
     """Returns the number of nodes scored."""
 

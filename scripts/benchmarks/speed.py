@@ -39,7 +39,7 @@ def draw_words(count: int, num_words: int) -> list[list[str]]:
 
 
 def fresh_prompts(word_lists: list[list[str]]) -> list[str]:
-    """New texts of the same lengths: where a prompt ends in a block moves vLLM's work by a tenth."""
+    """New texts of the same lengths, since vLLM's work depends on where in a block they end."""
     openings = (" ".join([first, *random.sample(rest, len(rest))]) for first, *rest in word_lists)
     return [f"{text.capitalize()}. Once upon a time, there was a woman who" for text in openings]
 
@@ -107,12 +107,13 @@ def main() -> None:
 
     best_peer = max(median(rates[name]) for name in PEERS)
     print(describe_machine("its-hub", "treequest", "torch", "transformers"))
-    print("| System | nodes/s, median (range) | × best peer | prefill tokens per node |")
+    print("| System | nodes/s, median (range) | Ratio to the best peer | prefill tokens per node |")
     print("|---|---|---|---|")
     for name, (url, _) in systems.items():
         rate, low, high = median(rates[name]), min(rates[name]), max(rates[name])
         prefill = f"{median(prefills[name]):.0f}" if url else ""
-        print(f"| {name} | {rate:.1f} ({low:.1f} to {high:.1f}) | {rate / best_peer:.2f} | {prefill} |")
+        speed = f"{rate:.1f} ({low:.1f} to {high:.1f})"
+        print(f"| {name} | {speed} | {rate / best_peer:.2f} | {prefill} |")
 
 
 if __name__ == "__main__":

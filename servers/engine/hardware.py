@@ -34,7 +34,7 @@ def detect() -> Hardware:
     features = torch.cpu.get_capabilities()
     has_bfloat16 = features.get("avx512_bf16") or features.get("amx_bf16")
     dtype = torch.bfloat16 if has_bfloat16 else torch.float32
-    return Hardware(torch.device("cpu"), dtype, 1024, 256, 128, 2**17)
+    return Hardware(torch.device("cpu"), dtype, 2048, 256, 128, 2**16)
 
 
 if __name__ == "__main__":

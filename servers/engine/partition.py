@@ -12,7 +12,7 @@ from loomwork.servers.engine.trie import TrieNode
 
 # A prefix gets a part of its own if that saves loading this many keys for each query that must
 # then be merged. Otherwise it is repeated in the parts below it.
-_KEYS_PER_MERGE = 8
+_KEYS_PER_MERGE = 24
 _MIN_SHARED_KEYS = 32
 # Long prefills are cut into blocks, which skips most of the masked triangle.
 _MAX_PART_QUERIES = 128

@@ -14,6 +14,7 @@ from loomwork.clients.vllm import VllmClient
 from tests.support.helpers import MODEL, metric, run, wait_until
 
 PARIS = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+QUESTION = "Is Paris the capital of France? Answer Yes or No."
 COUNTING = "1, 2, 3, 4, 5, 6,"
 JAPANESE = "Say: " + "日本語" * 8
 EOS, YES, NO = 2, 10539, 5230
@@ -97,12 +98,14 @@ async def test_choices_come_in_the_order_of_their_prompts(model):
 
 
 async def test_siblings_are_sampled_independently(model):
-    [samples] = await model.sample(["Once upon a time"], Sampling(n=8, max_tokens=16, min_tokens=16))
+    [samples] = await model.sample(
+        ["Once upon a time"], Sampling(n=8, max_tokens=16, min_tokens=16)
+    )
     assert len({sample.text for sample in samples}) == 8
 
 
 async def test_eos_ends_a_sample_unless_min_tokens_holds_it_back(model):
-    prompt = PARIS + "The capital of France is Paris."
+    prompt = PARIS.replace("What is the capital of France?", QUESTION) + "Yes"
     [[ended]] = await model.sample([prompt], greedy(100))
     assert (ended.finish, ended.token_ids[-1]) == ("eos", EOS)
     assert ended.text == await model.tokenizer.decode(ended.token_ids[:-1])
@@ -190,7 +193,9 @@ async def test_a_repeated_prompt_comes_from_the_cache(model, server_url):
 
 async def test_a_disconnect_frees_the_request(model, server_url):
     def running(n):
-        return asyncio.to_thread(wait_until, lambda: metric(server_url, "num_requests_running") == n)
+        return asyncio.to_thread(
+            wait_until, lambda: metric(server_url, "num_requests_running") == n
+        )
 
     before = metric(server_url, "generation_tokens_total")
     request = asyncio.create_task(model.sample(["Hi"], greedy(1500, min_tokens=1500)))

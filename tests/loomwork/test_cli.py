@@ -59,7 +59,10 @@ async def test_failed_rows_give_status_1_and_status_says_why(start, tmp_path):
 
 async def test_a_mistake_gives_status_2_and_no_traceback(start, tmp_path):
     code, _, stderr = await finish(start(["a"], "--set", "search.budgte=1"))
-    assert (code, stderr) == (2, "error: search: unknown setting 'budgte'; did you mean 'budget'?\n")
+    assert (code, stderr) == (
+        2,
+        "error: search: unknown setting 'budgte'; did you mean 'budget'?\n",
+    )
     assert (await status(tmp_path))[0] == 2
 
 

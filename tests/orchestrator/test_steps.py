@@ -11,7 +11,9 @@ TEXT = "one é 😀日本 END two END three"
 async def respond(toy, step_tokens, prompt="Go:", **generator):
     toy.write = reciting(prompt, TEXT)
     generator = {"step_tokens": step_tokens, "max_tokens": 99} | generator
-    [record] = await run(toy.job(generator=generator, search={"n_expand": 1, "budget": 99}), [prompt])
+    [record] = await run(
+        toy.job(generator=generator, search={"n_expand": 1, "budget": 99}), [prompt]
+    )
     [result] = record["results"]
     return result["text"], result["finish"], -result["logprob"]
 

@@ -1,4 +1,4 @@
-"""The cache's contract, checked without tensors: a slot "holds" the prefix that was computed in it."""
+"""The cache's contract without tensors: a slot "holds" the prefix that was computed in it."""
 
 import random
 

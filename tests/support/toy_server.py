@@ -32,7 +32,7 @@ def letters(prefix, sample):
 def reciting(prompt, text):
     """A model that continues `prompt` with `text` and then ends."""
     script = [*prompt.encode(), *text.encode(), EOS]
-    return lambda prefix, sample: iter(script[len(prefix) :])
+    return lambda prefix, sample: iter(script[len(prefix) :] or [EOS])
 
 
 class ToyServer:
