@@ -32,6 +32,14 @@ class Transport:
             self._headers["Authorization"] = f"Bearer {api_key}"
 
     async def call(self, path: str, body: msgspec.Struct | None, reply_type: type[T]) -> T:
+        content = await self.fetch(path, body)
+        try:
+            return msgspec.json.decode(content, type=reply_type)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            problem = self._quote(str(error))
+            raise BadReply(f"{self.url}{path} sent an unusable reply: {problem}") from None
+
+    async def fetch(self, path: str, body: msgspec.Struct | None = None) -> bytes:
         """POST `body`, or GET if there is none."""
         url = self.url + path
         try:
@@ -47,10 +55,7 @@ class Transport:
             raise ServerDown(f"{url}: {self._quote(str(error) or type(error).__name__)}") from None
         if status != 200:
             raise self._failure(url, status, content)
-        try:
-            return msgspec.json.decode(content, type=reply_type)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise BadReply(f"{url} sent an unusable reply: {self._quote(str(error))}") from None
+        return content
 
     def _failure(self, url: str, status: int, content: bytes) -> Exception:
         text = content.decode(errors="replace")

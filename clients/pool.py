@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from loomwork.clients.errors import BadReply, RequestRejected, RunStopped, ServerDown
+from loomwork.clients.errors import BadReply, LoomworkError, RequestRejected, RunStopped, ServerDown
 from loomwork.clients.log import log
+from loomwork.clients.tasks import background
 from loomwork.clients.vllm import VllmClient
 
 T = TypeVar("T")
@@ -16,6 +17,8 @@ Call = Callable[[VllmClient], Awaitable[T]]
 # A request is blamed after this many bad replies from a server that answers others well.
 _MAX_STRIKES = 6
 _WARNING_INTERVAL_SECONDS = 30.0
+# A request to a server that is visibly working waits this many time-outs, in case it was lost.
+_MAX_TIMEOUTS_WHILE_WORKING = 12
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class ReplicaPool:
         """Call a replica, and on a fault the next, until one answers or patience runs out.
 
         A fault is the server's, and fails no row, unless `canary` (a trivial request of the same
-        kind) keeps succeeding while this request keeps getting bad replies.
+        kind) succeeds while this request is refused or keeps getting bad replies.
         """
         clock = asyncio.get_running_loop().time
         timeout, delay = self.patience.timeout_seconds, self.patience.first_delay_seconds
@@ -44,12 +47,16 @@ class ReplicaPool:
         while True:
             client = self.replicas[replica % len(self.replicas)]
             try:
-                async with asyncio.timeout(timeout):
+                async with background(_watchdog(client, timeout)):
                     return await send(client)
             except TimeoutError:
                 fault = f"no reply within {timeout:g} s"
                 timeout *= 2  # an honest but long request must get through in the end
             except ServerDown as error:
+                fault = str(error)
+            except RequestRejected as error:
+                if canary is None or await self._answers(client, canary):
+                    raise
                 fault = str(error)
             except BadReply as error:
                 fault = str(error)
@@ -75,3 +82,23 @@ class ReplicaPool:
         except (TimeoutError, ServerDown, BadReply, RequestRejected):
             return False
         return True
+
+
+async def _watchdog(client: VllmClient, timeout: float) -> None:
+    """Raise TimeoutError, but not while the server is working: a retry would waste that work."""
+    await asyncio.sleep(timeout / 2)
+    counters = await _work_counters(client, timeout / 2)
+    for _ in range(2 * _MAX_TIMEOUTS_WHILE_WORKING - 1):
+        await asyncio.sleep(timeout / 2)
+        before, counters = counters, await _work_counters(client, timeout / 2)
+        if counters == before:
+            break
+    raise TimeoutError
+
+
+async def _work_counters(client: VllmClient, timeout: float) -> list[bytes]:
+    try:
+        async with asyncio.timeout(timeout):
+            return await client.work_counters()
+    except (TimeoutError, LoomworkError):  # a gateway may hide the metrics
+        return []

@@ -20,11 +20,11 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 
 
 @asynccontextmanager
-async def background(work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
+async def background(work: Coroutine[Any, Any, object]) -> AsyncIterator[asyncio.Task[object]]:
     """Run `work` for as long as the block does. If it fails, so does the block."""
     async with task_group() as group:
         task = group.create_task(work)
-        yield
+        yield task
         task.cancel()
 
 

@@ -4,11 +4,14 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from loomwork.clients.errors import JobError, RequestRejected
-from loomwork.clients.pool import ReplicaPool
+from loomwork.clients.pool import Call, ReplicaPool
 from loomwork.clients.requests import Message, Prompt
 from loomwork.clients.tasks import gather
+
+T = TypeVar("T")
 
 # Marks a place where text is tokenized in two pieces. Plain letters survive every tokenizer.
 _CUT = "QxLoomworkCutZq"
@@ -47,7 +50,7 @@ class RemoteTokenizer:
         return token_ids
 
     async def encode_chat(self, messages: list[Message]) -> list[int]:
-        token_ids = await self._pool.call(lambda client: client.tokenize_chat(messages))
+        token_ids = await self._call(lambda client: client.tokenize_chat(messages))
         if any(_CUT in text for message in messages for text in message.values()):
             return await self.encode(await self.decode(token_ids))
         return token_ids
@@ -57,7 +60,7 @@ class RemoteTokenizer:
         return tuple(await self.encode(text, add_special_tokens)) if _CUT in text else text
 
     async def decode(self, token_ids: Sequence[int]) -> str:
-        return await self._pool.call(lambda client: client.detokenize(token_ids))
+        return await self._call(lambda client: client.detokenize(token_ids))
 
     async def chat_frame(self) -> ChatFrame | None:
         """None if the model has no chat template."""
@@ -101,4 +104,7 @@ class RemoteTokenizer:
         return known
 
     async def _tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return await self._pool.call(lambda client: client.tokenize(text, add_special_tokens))
+        return await self._call(lambda client: client.tokenize(text, add_special_tokens))
+
+    async def _call(self, send: Call[T]) -> T:
+        return await self._pool.call(send, canary=lambda client: client.tokenize("Hello", False))

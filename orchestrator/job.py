@@ -109,12 +109,16 @@ class QuestionsSettings(ModelSettings):
     min_coverage: float = Field(default=0.05, ge=0, le=1)
 
     @model_validator(mode="after")
-    def _check_template(self) -> Self:
+    def _check(self) -> Self:
         for name in ("response", "question"):
             if name not in Template(self.template).names:
                 raise ValueError(f"the template needs {{{name}}}")
         if len(set(self.questions)) < len(self.questions):
             raise ValueError("a question is there twice")
+        if self.model is None and not self.servers:
+            for name, field in ModelSettings.model_fields.items():
+                if getattr(self, name) != field.default:
+                    raise ValueError(f"this scorer uses the generator, so set generator.{name}")
         return self
 
 
@@ -161,6 +165,8 @@ class Job(Section):
         budget = search.budget or budget
         if search.results > budget:
             raise ValueError(f"search.results is above search.budget ({budget})")
+        if search.results > 1 and not generator.temperature:
+            raise ValueError("at generator.temperature 0, all of a row's results would be the same")
         sizes = {"beam_width": beam_width, "round_budget": round_budget, "budget": budget}
         self.__dict__["search"] = search.model_copy(update=sizes)  # frozen only once it is built
         return self

@@ -1,6 +1,7 @@
 """From an input row to what the generator continues and the judges see."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -70,7 +71,7 @@ def column_texts(
     texts = {}
     for name in (template.fields - reserved) & row.keys():
         value = row[name]
-        if not isinstance(value, str | int | float):
+        if not isinstance(value, str | int | float) or _is_nan(value):
             raise RowError(f"the column {name!r} holds {_kind(value)}, not text")
         texts[name] = value if isinstance(value, str) else json.dumps(value)
     return texts
@@ -85,9 +86,7 @@ def survey(job: Job, rows: Iterable[Any]) -> int:
         if isinstance(row, Mapping):
             columns.update(dict.fromkeys(row))
     if not columns:
-        raise JobError(
-            'the input has no rows. Each line must be one JSON object, such as {"prompt": "..."}'
-        )
+        raise JobError('the input has no rows that are objects, such as {"prompt": "..."}')
     needed = set(Template(job.input.response_start).names)
     if not (job.input.template == _DEFAULT_TEMPLATE and "messages" in columns):
         needed |= Template(job.input.template).names
@@ -104,7 +103,7 @@ def _conversation(template: Template, row: Mapping[str, Any]) -> list[Message] |
     name = template.source[1:-1]
     if template.source != f"{{{name}}}":
         return None
-    if template.source == _DEFAULT_TEMPLATE and row.get("messages") is not None:
+    if template.source == _DEFAULT_TEMPLATE and _prefers_messages(row):
         name = "messages"
     elif not isinstance(row.get(name), list):
         return None
@@ -118,6 +117,16 @@ def _conversation(template: Template, row: Mapping[str, Any]) -> list[Message] |
     return [{"role": message["role"], "content": message["content"]} for message in messages]
 
 
+def _prefers_messages(row: Mapping[str, Any]) -> bool:
+    """Chat datasets often have a prompt, and beside it a conversation that has been answered."""
+    match row.get("messages"):
+        case None:
+            return False
+        case [*_, {"role": "assistant"}]:
+            return row.get("prompt") is None
+    return True
+
+
 def _is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and all(
         isinstance(value.get(key), str) for key in ("role", "content")
@@ -129,4 +138,10 @@ def _no_column(name: str, columns: Iterable[str]) -> str:
 
 
 def _kind(value: Any) -> str:
-    return "null" if value is None else f"a value of type {type(value).__name__}"
+    if value is None or _is_nan(value):
+        return "null"
+    return f"a value of type {type(value).__name__}"
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from loomwork.clients.errors import JobError
 from loomwork.clients.log import log
 from loomwork.clients.tasks import background, task_group
 from loomwork.orchestrator import resume
+from loomwork.orchestrator.announcer import Announcer
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Diverged
 from loomwork.orchestrator.models import (
@@ -46,13 +46,14 @@ async def run_job(
     limit: int | None = None,
 ) -> None:
     """Search every row that the folder lacks. Cancelling it saves every reply received."""
-    async with open_store(folder) as store:
+    announcer = Announcer(on_event)
+    async with announcer.catching_up(), open_store(folder) as store:
         if store.job:
             job = resume.continued(job, store.job)
         elif job.generator.model is None and not job.generator.servers:
             generator = with_model(job.generator, await provider.default_model())
             job = job.model_copy(update={"generator": generator})
-        progress.statuses.update(store.count_statuses())
+        progress.statuses.update(store.statuses)
         pending = store.unfinished(rows, limit)
         first = next(pending, None)
         if first is None:
@@ -66,7 +67,10 @@ async def run_job(
                 searcher = await _prepare(job, models, scheduler, progress, on_event)
                 await store.begin(searcher.job, progress.total_rows)
                 progress.started = time.monotonic()
-                await _Rows(searcher, scheduler, store).run(itertools.chain([first], pending))
+                searches = _Rows(searcher, scheduler, store, announcer)
+                await searches.run(itertools.chain([first], pending))
+    if progress.statuses.total() < (progress.total_rows or 0):
+        raise JobError("the input became shorter during the run; restore it, and resume")
 
 
 async def _prepare(
@@ -99,10 +103,13 @@ async def _prepare(
 
 
 class _Rows:
-    def __init__(self, searcher: Searcher, scheduler: Scheduler, store: RunStore) -> None:
+    def __init__(
+        self, searcher: Searcher, scheduler: Scheduler, store: RunStore, announcer: Announcer
+    ) -> None:
         self._searcher = searcher
         self._scheduler = scheduler
         self._store = store
+        self._announcer = announcer
         # Taken before a ticket is given up, so a slow disk or reader holds back admission.
         self._unsaved = asyncio.Semaphore(_MAX_UNSAVED_ROWS)
 
@@ -126,6 +133,4 @@ class _Rows:
             progress.live_shares.pop(index, None)
             progress.statuses[record.status] += 1
             progress.num_new_rows += 1
-            line = await store.save(record, tree)
-            if on_event := self._searcher.on_event:
-                await on_event({"event": "result", **msgspec.json.decode(line)})
+            await self._announcer.announce(store.save(record, tree), store.committed)

@@ -60,7 +60,8 @@ async def show_progress(progress: Progress) -> AsyncIterator[None]:
 
 
 def summary(progress: Progress, *, with_time_left: bool = True) -> str:
-    facts = [f"{progress.statuses.total():,}/{progress.total_rows or 0:,} rows"]
+    num_done = progress.statuses.total()
+    facts = [f"{num_done:,}/{max(num_done, progress.total_rows or 0):,} rows"]
     if num_failed := progress.statuses["failed"]:
         facts.append(f"{num_failed:,} failed")
     if seconds := progress.seconds:

@@ -15,7 +15,8 @@ FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"Loom")
 _BUSY_SECONDS = 600
 
-# `rows` is apart from the large `results` so that resume and status read few pages.
+# `rows` is apart from the large `results` so that resume and status read few pages. Its `number`
+# is the order of the lines in results.jsonl. A `tree` is JSON, compressed with zlib.
 _SCHEMA = f"""
 BEGIN;
 PRAGMA application_id = {_APPLICATION_ID};
@@ -26,13 +27,11 @@ CREATE TABLE journal (
     PRIMARY KEY (row, place)
 );
 CREATE TABLE rows (
-    row INTEGER PRIMARY KEY, input_hash INTEGER NOT NULL, status TEXT NOT NULL,
+    number INTEGER PRIMARY KEY, row INTEGER NOT NULL UNIQUE, input_hash INTEGER NOT NULL,
+    status TEXT NOT NULL, line_bytes INTEGER NOT NULL,
     nodes INTEGER NOT NULL, generated_tokens INTEGER NOT NULL, prompt_tokens INTEGER NOT NULL
 );
--- `offset` is where the line starts in results.jsonl. `tree` is JSON, compressed with zlib.
-CREATE TABLE results (
-    offset INTEGER PRIMARY KEY, row INTEGER NOT NULL UNIQUE, line BLOB NOT NULL, tree BLOB
-);
+CREATE TABLE results (row INTEGER PRIMARY KEY, line BLOB NOT NULL, tree BLOB);
 COMMIT;
 """
 

@@ -1,9 +1,9 @@
 """The files of a run folder, and the lock that gives it one writer."""
 
+import asyncio
 import fcntl
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import IO
 
@@ -15,13 +15,13 @@ LOCK = "run.lock"
 LOG = "run.log"
 MODEL_LOG = "model.log"
 
-# `is_running` holds the lock for an instant, which must not turn a run away.
-_LOCK_ATTEMPTS = 10
+# `is_running`, or a run that is just stopping, must not turn a new run away.
+_LOCK_ATTEMPTS = 150
 _LOCK_DELAY_SECONDS = 0.02
 
 
-@contextmanager
-def claim(folder: Path) -> Iterator[None]:
+@asynccontextmanager
+async def claim(folder: Path) -> AsyncIterator[None]:
     """Make the folder if need be, and lock it. The kernel frees the lock when its holder dies."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -36,7 +36,7 @@ def claim(folder: Path) -> Iterator[None]:
         for _ in range(_LOCK_ATTEMPTS):
             if _try_lock(lock, fcntl.LOCK_EX):
                 break
-            time.sleep(_LOCK_DELAY_SECONDS)
+            await asyncio.sleep(_LOCK_DELAY_SECONDS)
         else:
             raise JobError(f"another run is using {folder}")
         yield

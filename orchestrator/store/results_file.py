@@ -1,37 +1,59 @@
 """Keeps results.jsonl equal to the lines in the database, which are always committed first."""
 
 import itertools
+import os
 import sqlite3
 from pathlib import Path
 
 from loomwork.clients.log import log
 
+_LINES_FROM = "SELECT line FROM rows JOIN results USING (row) WHERE number >= ? ORDER BY number"
 
-def reconcile(db: sqlite3.Connection, path: Path) -> int:
-    """Add what a crash left out, a torn line included, and return the file's size.
+
+def reconcile(db: sqlite3.Connection, path: Path) -> None:
+    """Add what a crash left out, a torn line included.
 
     A file that does not end as the database says has been edited. It is kept under another name.
     """
     size = path.stat().st_size if path.exists() else 0
-    start = 0
+    number, start = _line_before(db, size)
     if size:
-        last = db.execute(
-            "SELECT offset, line FROM results WHERE offset < ? ORDER BY offset DESC LIMIT 1",
-            (size,),
-        ).fetchone()
-        start, line = last or (0, b"")
+        [line] = db.execute(_LINES_FROM + " LIMIT 1", (number,)).fetchone() or [b""]
         with path.open("rb") as file:
             file.seek(start)
             is_ours = line.startswith(file.read(len(line) + 1))
         if not is_ours:
             _set_aside(path)
-            size = start = 0
+            number = start = size = 0
     with path.open("ab") as file:
-        for offset, line in db.execute(
-            "SELECT offset, line FROM results WHERE offset >= ? ORDER BY offset", (start,)
-        ):
-            file.write(line[max(0, size - offset) :])
-        return file.tell()
+        for (line,) in db.execute(_LINES_FROM, (number,)):
+            file.write(line[max(0, size - start) :])
+            start += len(line)
+
+
+def drop_failed(db: sqlite3.Connection, path: Path) -> None:
+    """Remove the failed rows. The file is cut first, so that a crash leaves it merely short."""
+    [(first,)] = db.execute("SELECT min(number) FROM rows WHERE status = 'failed'")
+    if first is None:
+        return
+    [(size,)] = db.execute("SELECT total(line_bytes) FROM rows WHERE number < ?", (first,))
+    os.truncate(path, int(size))
+    with db:
+        db.execute(
+            "DELETE FROM results WHERE row IN (SELECT row FROM rows WHERE status = 'failed')"
+        )
+        db.execute("DELETE FROM rows WHERE status = 'failed'")
+    reconcile(db, path)
+
+
+def _line_before(db: sqlite3.Connection, size: int) -> tuple[int, int]:
+    """The number and offset of the last line that starts before `size`."""
+    found, offset = (0, 0), 0
+    for number, num_bytes in db.execute("SELECT number, line_bytes FROM rows ORDER BY number"):
+        if offset < size:
+            found = number, offset
+        offset += num_bytes
+    return found
 
 
 def _set_aside(path: Path) -> None:

@@ -7,7 +7,7 @@ import zlib
 from array import array
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,11 @@ from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Entry, Journal
 from loomwork.orchestrator.records import RowRecord
 from loomwork.orchestrator.store import database, layout
-from loomwork.orchestrator.store.results_file import reconcile
+from loomwork.orchestrator.store.results_file import drop_failed, reconcile
 
 _COMMIT_DELAY_SECONDS = 0.05
 _UNFINISHED = 0
+_FROM_FINISHED = "FROM rows WHERE status != 'failed'"
 
 _Statement = tuple[str, tuple[Any, ...]]
 
@@ -32,13 +33,11 @@ _Statement = tuple[str, tuple[Any, ...]]
 @asynccontextmanager
 async def open_store(folder: Path) -> AsyncIterator["RunStore"]:
     """However the block ends, all that was recorded in it is committed."""
-    with (
-        _stop_on_disk_fault(folder),
-        layout.claim(folder),
-        database.connect(folder, create=True) as db,
-        log_to_file(folder / layout.LOG),
-    ):
-        store = RunStore(db, folder)
+    async with layout.claim(folder), AsyncExitStack() as stack:
+        with _stop_on_disk_fault(folder):
+            db = stack.enter_context(database.connect(folder, create=True))
+            stack.enter_context(log_to_file(folder / layout.LOG))
+            store = RunStore(db, folder)
         try:
             async with task_group() as group:
                 committer = group.create_task(store.keep_committing())
@@ -54,7 +53,8 @@ class RunStore:
     def __init__(self, db: sqlite3.Connection, folder: Path) -> None:
         self._db = db
         self._results_path = folder / layout.RESULTS
-        self._end_offset = reconcile(db, self._results_path)
+        self._folder = folder
+        reconcile(db, self._results_path)
         self._statements: list[_Statement] = []
         self._lines: list[bytes] = []
         self._waiters: list[asyncio.Future[None]] = []
@@ -64,16 +64,16 @@ class RunStore:
         self._journals: dict[int, dict[bytes, Entry]] = defaultdict(dict)
         for row, place, *entry in db.execute("SELECT row, place, request_hash, reply FROM journal"):
             self._journals[row][place] = Entry(*entry)
-        [(num_rows,)] = db.execute("SELECT coalesce(max(row) + 1, 0) FROM rows")
+        # Failed rows count as unfinished: they are tried again, and may have been corrected.
+        [(num_rows,)] = db.execute(f"SELECT coalesce(max(row) + 1, 0) {_FROM_FINISHED}")
         self._input_hashes = array("q", [_UNFINISHED]) * num_rows
-        for row, input_hash in db.execute("SELECT row, input_hash FROM rows"):
+        for row, input_hash in db.execute(f"SELECT row, input_hash {_FROM_FINISHED}"):
             self._input_hashes[row] = input_hash
+        self.statuses = database.count_statuses(db)
+        self.statuses.pop("failed", None)
         # A job that has done nothing yet does not bind the folder.
         has_work = num_rows or self._journals
         self.job = Job.model_validate(database.read_meta(db, "job")) if has_work else None
-
-    def count_statuses(self) -> dict[str, int]:
-        return database.count_statuses(self._db)
 
     def unfinished(self, rows: Iterable[Any], limit: int | None) -> Iterator[tuple[int, Any]]:
         """The rows still to do, with their indexes. Finished rows must be as they were."""
@@ -88,9 +88,11 @@ class RunStore:
             raise _changed_input(f"row {len(hashes) - 1} is gone")
 
     async def begin(self, job: Job, total_rows: int | None) -> None:
+        with _stop_on_disk_fault(self._folder):
+            drop_failed(self._db, self._results_path)
         for name, value in (("job", job.model_dump()), ("total_rows", total_rows)):
             self._write("REPLACE INTO meta VALUES (?, ?)", name, msgspec.json.encode(value))
-        await self._committed()
+        await self.committed()
 
     def journal(self, row: int) -> Journal:
         def record(place: bytes, entry: Entry) -> None:
@@ -101,24 +103,23 @@ class RunStore:
     def drop_journal(self, row: int) -> None:
         self._write("DELETE FROM journal WHERE row = ?", row)
 
-    async def save(self, record: RowRecord, tree: dict[str, Any] | None) -> bytes:
-        """Replace a row's journal with its result. Returns its line, once that is on disk."""
+    def save(self, record: RowRecord, tree: dict[str, Any] | None) -> bytes:
+        """Replace a row's journal with its result, in the next commit. Returns its line."""
         row, usage = record.row, record.usage
         line = msgspec.json.encode(record) + b"\n"
         packed_tree = zlib.compress(msgspec.json.encode(tree), 1) if tree else None
-        counts = record.nodes, usage.generated_tokens, usage.prompt_tokens
-        input_hash = _input_hash(row, record.input)
+        counts = len(line), record.nodes, usage.generated_tokens, usage.prompt_tokens
+        summary = row, _input_hash(row, record.input), record.status, *counts
         self.drop_journal(row)
-        self._write(
-            "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", row, input_hash, record.status, *counts
-        )
-        self._write(
-            "INSERT INTO results VALUES (?, ?, ?, ?)", self._end_offset, row, line, packed_tree
-        )
-        self._end_offset += len(line)
+        self._write("INSERT INTO rows VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", *summary)
+        self._write("INSERT INTO results VALUES (?, ?, ?)", row, line, packed_tree)
         self._lines.append(line)
-        await self._committed()
         return line
+
+    async def committed(self) -> None:
+        """Wait until what has just been written is on disk."""
+        self._waiters.append(asyncio.get_running_loop().create_future())
+        await self._waiters[-1]
 
     async def keep_committing(self) -> None:
         while True:
@@ -147,17 +148,14 @@ class RunStore:
         self._statements.append((sql, values))
         self._has_changes.set()
 
-    async def _committed(self) -> None:
-        self._waiters.append(asyncio.get_running_loop().create_future())
-        await self._waiters[-1]
-
     def _commit_now(self, statements: list[_Statement], lines: list[bytes]) -> None:
-        with self._db:
-            for sql, values in statements:
-                self._db.execute(sql, values)
-        if lines:
-            with self._results_path.open("ab") as results:
-                results.write(b"".join(lines))
+        with _stop_on_disk_fault(self._folder):
+            with self._db:
+                for sql, values in statements:
+                    self._db.execute(sql, values)
+            if lines:
+                with self._results_path.open("ab") as results:
+                    results.write(b"".join(lines))
 
 
 def _input_hash(index: int, row: Any) -> int:

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 
 import pytest
@@ -66,7 +67,7 @@ async def test_a_fault_is_retried_and_never_becomes_a_score(toy, connected, kind
     assert toy.prompts(judged=True).count("b") == 3
 
 
-@pytest.mark.parametrize("kind", [503, 500, "html"])
+@pytest.mark.parametrize("kind", [503, 500, 400, "html"])
 async def test_an_outage_blames_no_request_and_ends_in_a_resumable_stop(toy, connected, kind):
     model = await connected(toy.url, patience=Patience(5, 0.5, 0.001, 0.002))
     toy.fault = lambda request, body: misbehave(kind, toy, request, body)
@@ -79,15 +80,32 @@ async def test_a_request_that_alone_breaks_a_working_server_is_rejected(toy, con
         return error(500, "crash") if "poison" in body["prompt"] else None
 
     toy.fault = poisoned
+    model = await connected(toy.url)
     with pytest.raises(RequestRejected, match="crash"):
-        await (await connected(toy.url)).read(["poison"], READOUT)
+        await model.read(["poison"], READOUT)
+    with pytest.raises(RequestRejected, match="crash"):
+        await model.tokenizer.encode("breaks the tokenizer")
 
 
 async def test_a_slow_request_gets_longer_each_time(toy, connected):
     toy.fault = lambda request, body: asyncio.sleep(0.3)
-    model = await connected(toy.url, patience=Patience(0.1, 60, 0.001, 0.002))
+    model = await connected(toy.url, patience=Patience(0.1, 20, 0.001, 0.002))
     assert len(await model.read(["a"], READOUT)) == 1
     assert len(toy.requests) > 1
+
+
+@pytest.mark.parametrize(("seconds", "num_requests"), [(0.6, 1), (60, 2)], ids=["slow", "lost"])
+async def test_a_working_server_is_waited_for_but_not_for_ever(
+    toy, connected, seconds, num_requests
+):
+    async def once(request, body):
+        toy.fault = None
+        await asyncio.sleep(seconds)
+
+    toy.fault, toy.tokens_generated = once, itertools.count().__next__
+    model = await connected(toy.url, patience=Patience(0.25, 20, 0.001, 0.002))
+    await model.read(["a"], READOUT)
+    assert len(toy.requests) == num_requests
 
 
 async def test_work_moves_on_from_a_dead_replica(toy, connected):

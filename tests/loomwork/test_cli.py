@@ -75,8 +75,11 @@ async def test_a_signal_loses_no_row(toy, start, tmp_path, signum, code):
     while (event := json.loads(await process.stdout.readline()))["event"] != "result":
         pass
     process.send_signal(signum)
-    _, stderr = await process.communicate()
+    stdout, stderr = await process.communicate()
     assert process.returncode == code
+    if signum != signal.SIGKILL:
+        num_announced = 1 + stdout.count(b'"event":"result"')
+        assert num_announced == len(read_lines(tmp_path / "out/results.jsonl"))
     assert b"Traceback" not in stderr
     assert (await finish(start(prompts)))[0] == 0
     records = read_lines(tmp_path / "out/results.jsonl")
@@ -92,6 +95,20 @@ async def test_a_closed_stdout_stops_the_run(start):
     _, stderr = await process.communicate()
     assert process.returncode == 75
     assert b"cannot write events to stdout" in stderr
+
+
+async def test_a_stalled_reader_does_not_block_a_stop(toy, start):
+    reader, writer = os.pipe()
+    process = await start([f"P{i}" for i in range(5000)], "--stream", stdout=writer)
+    num_requests = 0
+    while num_requests != (num_requests := len(toy.requests)) or not num_requests:  # noqa: ASYNC110
+        await asyncio.sleep(1)
+    process.terminate()
+    try:
+        assert await asyncio.wait_for(process.wait(), 60) == 75
+    finally:
+        os.close(reader)
+        os.close(writer)
 
 
 async def test_the_key_reaches_the_server_and_no_file(toy, start, tmp_path):

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 import loomwork
@@ -68,6 +70,13 @@ async def test_a_conversation_is_templated_for_the_generator_and_a_transcript_fo
     assert decode(first) == "<|start|>system:S<|end|><|start|>user:U<|end|><|end|><|start|>"
     assert first.count(EOS) == 2
     assert decode(toy.prompts(judged=True)[-1]).startswith("System: S\n\nUser: U<|end|>|")
+
+
+async def test_a_prompt_is_used_when_the_conversation_beside_it_has_been_answered(toy):
+    messages = [{"role": "user", "content": "U"}, {"role": "assistant", "content": "A"}]
+    good, bad = await run(toy.job(), [{"prompt": "P", "messages": messages}, {"prompt": math.nan}])
+    assert (good["status"], decode(toy.prompts(judged=False)[1])) == ("ok", "P")
+    assert "holds null" in bad["error"]
 
 
 async def test_only_the_template_can_hold_a_control_token(toy):

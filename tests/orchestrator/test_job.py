@@ -53,6 +53,7 @@ def test_search_sizes_follow_from_max_tokens():
         ("input.chat=yes", 'input.chat: must be true, false or "auto"$'),
         ("scorer.template={question}", "needs {response}"),
         ("scorer.5.weight=1", "next new scorer is number 1"),
+        ("scorer.max_in_flight=1", "set generator.max_in_flight"),
         ("scorer=[]", "weave needs a scorer"),
         ("budget", "KEY=VALUE"),
     ],

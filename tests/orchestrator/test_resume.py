@@ -1,6 +1,7 @@
 """The run folder: what a stop, a crash or a change does to it."""
 
 import asyncio
+import random
 import sqlite3
 from contextlib import aclosing, closing
 
@@ -9,7 +10,7 @@ import pytest
 import loomwork
 from loomwork.orchestrator.store import RunStore
 from tests.support.helpers import read_lines, run
-from tests.support.toy_server import ToyServer
+from tests.support.toy_server import ToyServer, letters
 
 ROWS = [{"prompt": f"P{i}"} for i in range(6)]
 
@@ -36,6 +37,17 @@ async def test_a_run_stopped_again_and_again_equals_an_unbroken_one(toy, tmp_pat
     assert await run(job, ROWS, tmp_path) == expected
     assert sorted(read_lines(tmp_path / "results.jsonl"), key=lambda r: r["row"]) == expected
     assert count(tmp_path, "journal") == 0
+
+
+async def test_nodes_streamed_before_a_stop_survive_it(toy, tmp_path):
+    toy.write = lambda prefix, sample: letters(random.random(), sample)
+    async with aclosing(loomwork.stream(toy.job(), ROWS, tmp_path)) as events:
+        seen = [await anext(events) for _ in range(40)]
+    await run(toy.job(), ROWS, tmp_path)
+    for event in seen:
+        if event["event"] == "node":
+            node = loomwork.read_tree(tmp_path, event["row"])["nodes"][event["node"]]
+            assert (node["text"], node["score"]) == (event["text"], event["score"])
 
 
 async def test_journalled_replies_are_not_asked_for_again(toy, tmp_path):
@@ -72,6 +84,40 @@ async def test_rows_can_be_added_and_servers_changed(toy, tmp_path):
     async with ToyServer().running() as other:
         assert await run(other.job(), ROWS, tmp_path) == await run(toy.job(), ROWS)
     assert not any(prompt[:2] == list(b"P0") for prompt in other.prompts(judged=False))
+
+
+async def test_failed_rows_are_tried_again_and_may_be_corrected(toy, tmp_path):
+    await run(toy.job(), ROWS[:1], tmp_path)
+    flawed = await run(toy.job(), [ROWS[0], {"promt": "P1"}, *ROWS[2:5], {}], tmp_path)
+    assert [record["row"] for record in flawed if record["status"] == "failed"] == [1, 5]
+    expected, toy.requests = await run(toy.job(), ROWS), []
+    assert await run(toy.job(), ROWS, tmp_path) == expected
+    assert sorted(read_lines(tmp_path / "results.jsonl"), key=lambda r: r["row"]) == expected
+    assert {bytes(prompt[:2]) for prompt in toy.prompts(judged=False)[1:]} == {b"P1", b"P5"}
+
+
+async def test_a_stream_that_was_left_makes_way_for_the_next(toy, tmp_path):
+    async for _ in loomwork.stream(toy.job(), ROWS, tmp_path):
+        break
+    events = [event async for event in loomwork.stream(toy.job(), ROWS, tmp_path)]
+    assert sum(event["event"] == "result" for event in events) == len(ROWS)
+
+
+async def test_an_input_that_shrinks_during_the_run_is_not_called_done(toy):
+    rows = ROWS * 50
+
+    async def shrink(request, body):
+        del rows[200:]
+
+    toy.fault = shrink
+    with pytest.raises(loomwork.JobError, match="became shorter"):
+        await asyncio.to_thread(loomwork.run, toy.job(), rows)
+
+
+async def test_an_error_in_the_users_rows_is_not_blamed_on_the_disk(toy, tmp_path):
+    rows = ({"prompt": path.read_text()} for path in [tmp_path / "missing"])
+    with pytest.raises(FileNotFoundError):
+        await asyncio.to_thread(loomwork.run, toy.job(), rows)
 
 
 async def test_a_finished_run_needs_no_server(tmp_path):

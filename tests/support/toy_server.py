@@ -44,6 +44,7 @@ class ToyServer:
         self.log_odds = lambda text: text.count("z") + text.count("a") / 4 - text.count("b") / 4
         self.coverage = 0.9
         self.max_delay = 0.0
+        self.tokens_generated = lambda: 0
         # Called with each completion request. What it returns is sent in place of the reply.
         self.fault = None
         self.requests = []
@@ -70,6 +71,7 @@ class ToyServer:
     async def running(self):
         app = web.Application()
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/metrics", self._metrics)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/detokenize", self._detokenize)
         app.router.add_post("/v1/completions", self._complete)
@@ -85,9 +87,14 @@ class ToyServer:
     async def _models(self, request):
         return web.json_response({"data": [{"id": "toy", "max_model_len": self.context_tokens}]})
 
+    async def _metrics(self, request):
+        return web.Response(text=f"vllm:generation_tokens_total {self.tokens_generated()}\n")
+
     async def _tokenize(self, request):
         body = await request.json()
         text = body.get("prompt")
+        if text == "breaks the tokenizer":
+            return error(500, "the tokenizer crashed")
         if text is None:
             if not self.has_chat_template:
                 return error(400, "you must provide a chat template")
