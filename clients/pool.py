@@ -84,21 +84,20 @@ class ReplicaPool:
         return True
 
 
-async def _watchdog(client: VllmClient, timeout: float) -> None:
+async def _watchdog(client: VllmClient, timeout_seconds: float) -> None:
     """Raise TimeoutError, but not while the server is working: a retry would waste that work."""
-    await asyncio.sleep(timeout / 2)
-    counters = await _work_counters(client, timeout / 2)
+
+    async def next_counters() -> list[bytes]:
+        await asyncio.sleep(timeout_seconds / 2)
+        try:
+            async with asyncio.timeout(timeout_seconds / 2):
+                return await client.work_counters()
+        except (TimeoutError, LoomworkError):  # a gateway may hide the metrics
+            return []
+
+    counters = await next_counters()
     for _ in range(2 * _MAX_TIMEOUTS_WHILE_WORKING - 1):
-        await asyncio.sleep(timeout / 2)
-        before, counters = counters, await _work_counters(client, timeout / 2)
+        before, counters = counters, await next_counters()
         if counters == before:
             break
     raise TimeoutError
-
-
-async def _work_counters(client: VllmClient, timeout: float) -> list[bytes]:
-    try:
-        async with asyncio.timeout(timeout):
-            return await client.work_counters()
-    except (TimeoutError, LoomworkError):  # a gateway may hide the metrics
-        return []

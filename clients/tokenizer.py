@@ -46,8 +46,13 @@ class RemoteTokenizer:
         first, *rest = text.split(_CUT)
         token_ids = await self._tokenize(first, add_special_tokens)
         for piece in rest:
-            token_ids += await self._tokenize(piece)
+            token_ids += await self.encode_continuation(piece)
         return token_ids
+
+    async def encode_continuation(self, text: str) -> list[int]:
+        """Without the space that SentencePiece puts before a text of its own."""
+        lead, token_ids = await self._tokenize("\n"), await self.encode("\n" + text)
+        return token_ids[len(lead) :] if token_ids[: len(lead)] == lead else await self.encode(text)
 
     async def encode_chat(self, messages: list[Message]) -> list[int]:
         token_ids = await self._call(lambda client: client.tokenize_chat(messages))

@@ -46,6 +46,9 @@ class VllmClient:
             top_k=sampling.top_k,
             top_p=sampling.top_p,
             min_p=0.0,
+            # So that the text is that of the tokens, as /detokenize gives it.
+            skip_special_tokens=False,
+            spaces_between_special_tokens=False,
             repetition_penalty=sampling.repetition_penalty,
             stop=list(sampling.stop[: wire.MAX_STOP_STRINGS]) or None,
         )

@@ -13,6 +13,7 @@ MAX_NAMED_TOKENS = 128
 MAX_TOP_LOGPROBS = 20
 MAX_PROMPTS = 1024
 MAX_CHOICES = 16384
+MAX_FACTOR = 100  # on logits, by temperature or penalty: far from overflowing float32
 # Stands for a log-probability of minus infinity, and for entries that vLLM has corrupted.
 LOGPROB_FLOOR = -9999.0
 
@@ -32,16 +33,18 @@ class CompletionRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
     max_tokens: Annotated[int, Meta(ge=1)] = 16
     min_tokens: Annotated[int, Meta(ge=0)] = 0
     # vLLM fills the next five from the model's generation config when they are left out.
-    temperature: Annotated[float, Meta(ge=0)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=MAX_FACTOR)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=0)] | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=1 / MAX_FACTOR, le=MAX_FACTOR)] | None = None
     seed: int | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     logprob_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_NAMED_TOKENS)] | None = None
     add_special_tokens: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # the local process never adds any
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     stream: bool = False

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from loomwork.clients.wire import MAX_FACTOR
 from loomwork.orchestrator.templates import Template
 
 DEFAULT_JUDGE_TEMPLATE = '''\
@@ -80,10 +81,10 @@ class ModelSettings(Section):
 
 
 class GeneratorSettings(ModelSettings):
-    temperature: float = Field(default=1.0, ge=0)
+    temperature: float = Field(default=1.0, ge=0, le=MAX_FACTOR)
     top_k: int = Field(default=50, ge=0)
     top_p: float = Field(default=1.0, gt=0, le=1)
-    repetition_penalty: float = Field(default=1.0, gt=0)
+    repetition_penalty: float = Field(default=1.0, ge=1 / MAX_FACTOR, le=MAX_FACTOR)
     step_tokens: Count = 32
     max_tokens: Count = 256
     min_tokens: int = Field(default=0, ge=0)

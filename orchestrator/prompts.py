@@ -52,7 +52,7 @@ class PromptBuilder:
             messages = [{"role": "user", "content": escaped}]
         token_ids = await self._tokenizer.encode_chat(messages)
         if start:
-            token_ids += await self._tokenizer.encode(escaped_start)
+            token_ids += await self._tokenizer.encode_continuation(escaped_start)
         return RowPrompt(text, start, tuple(token_ids))
 
     async def _fill(self, template: Template, row: Mapping[str, Any]) -> tuple[str, str]:

@@ -14,6 +14,8 @@ from loomwork.orchestrator.prompts import RowPrompt
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.tree import Finish, Node, Step
 
+_MAX_CHAR_BYTES = 4
+
 
 def sampling_for(
     settings: GeneratorSettings, n: int, max_tokens: int, min_tokens: int, with_stop: bool = True
@@ -113,5 +115,10 @@ class Stepper:
         decode = self._model.tokenizer.decode
         if self._num_prompt_chars is None:
             self._num_prompt_chars = len(await decode(self.prompt.token_ids))
-        text = await decode([*self.prompt.token_ids, *parent.token_ids, *token_ids])
-        return self.prompt.response_start + text[self._num_prompt_chars :].rstrip(REPLACEMENT)
+        all_ids = [*self.prompt.token_ids, *parent.token_ids, *token_ids]
+        # Byte fallback shows a whole run of characters as U+FFFD until the last one is finished.
+        texts = [await decode(all_ids)]
+        while texts[-1].endswith(REPLACEMENT) and len(texts) < min(_MAX_CHAR_BYTES, len(all_ids)):
+            texts.append(await decode(all_ids[: -len(texts)]))
+        longest = max((text.rstrip(REPLACEMENT) for text in texts), key=len)
+        return self.prompt.response_start + longest[self._num_prompt_chars :]

@@ -1,7 +1,7 @@
 """The program that a run starts as its local process.
 
-It takes its settings as one JSON argument and prints one JSON line, with `url` or `error`. It
-lives only as long as its standard input is open, so it ends however its parent does.
+It takes its settings as one JSON argument and reports in JSON lines, with `url` or `error`.
+It lives only as long as its standard input is open, so it ends however its parent does.
 """
 
 import json

@@ -40,7 +40,9 @@ def to_sequences(request: wire.CompletionRequest, engine: Engine) -> list[Sequen
         Sequence(
             prompt,
             min(request.max_tokens, engine.context_tokens - len(prompt)),
-            TextStream(engine.tokenizer.backend_tokenizer, prompt, stop),
+            TextStream(
+                engine.tokenizer.backend_tokenizer, prompt, stop, request.skip_special_tokens
+            ),
             distribution,
             request.min_tokens,
             min(request.logprobs or 0, engine.vocab_size),

@@ -15,8 +15,9 @@ from loomwork.clients.tasks import background
 from loomwork.servers.serve import require_local_extra
 
 # A default model judges as well as writes, and smaller ones cannot tell good from bad.
-CPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+LARGE_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
+_LARGE_MODEL_GPU_GIB = 12
 
 # -P keeps the working directory, with whatever modules the user has there, off the import path.
 _RUN_MODULE = (sys.executable, "-P", "-m")
@@ -28,13 +29,13 @@ class LocalProcess:
     async def default_model(self) -> str:
         require_local_extra()
         if shutil.which("nvidia-smi") is None:
-            return CPU_MODEL
+            return SMALL_MODEL
         # Only torch knows whether it can use the GPU, and this process never imports it.
         probe = await asyncio.create_subprocess_exec(
             *_RUN_MODULE, "loomwork.servers.engine.hardware", stdout=PIPE, stderr=DEVNULL
         )
-        device, _ = await probe.communicate()
-        return GPU_MODEL if device.strip() == b"cuda" else CPU_MODEL
+        free_gib, _ = await probe.communicate()
+        return LARGE_MODEL if int(free_gib or 0) >= _LARGE_MODEL_GPU_GIB else SMALL_MODEL
 
     @asynccontextmanager
     async def serve(
@@ -53,22 +54,23 @@ class LocalProcess:
                 start_new_session=True,  # Ctrl-C goes to the run, which stops things in order
             )
         try:
-            assert process.stdout
-            line = await process.stdout.readline()
-            if not line:
-                await _stop_on_exit(process, log_file)
-            reply = json.loads(line)
-            if "error" in reply:
-                raise JobError(reply["error"])
-            async with background(_stop_on_exit(process, log_file)):
-                yield reply["url"]
+            url = await _next_report(process, log_file)
+            async with background(_next_report(process, log_file)):
+                yield url
         finally:
             with suppress(ProcessLookupError):
                 process.kill()  # it holds nothing worth saving
             await process.communicate()
 
 
-async def _stop_on_exit(process: Process, log_file: Path) -> None:
+async def _next_report(process: Process, log_file: Path) -> str:
+    """The process's URL. Anything else that it reports, or its end, is raised."""
+    assert process.stdout
+    if line := await process.stdout.readline():
+        report = json.loads(line)
+        if "error" in report:
+            raise JobError(report["error"])
+        return str(report["url"])
     status = await process.wait()
     cause = "was killed (out of memory?)" if status == -9 else f"ended with status {status}"
     raise RunStopped(f"the local model process {cause}; its log is {log_file}")

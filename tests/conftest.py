@@ -8,7 +8,7 @@ import urllib.request
 import pytest
 from hypothesis import settings
 
-from tests.support.helpers import LOOMWORK, MODEL, wait_until
+from tests.support.helpers import MODEL, serving, wait_until
 from tests.support.toy_server import ToyServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,15 +23,8 @@ async def toy():
 
 @pytest.fixture(scope="session")
 def local_url():
-    command = [LOOMWORK, "serve", MODEL, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            url = process.stdout.readline().strip()
-            assert url, "loomwork serve did not start"
-            yield url
-        finally:
-            process.terminate()
-    assert process.returncode == 0
+    with serving(MODEL) as url:
+        yield url
 
 
 @pytest.fixture(scope="session")

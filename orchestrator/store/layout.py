@@ -23,16 +23,7 @@ _LOCK_DELAY_SECONDS = 0.02
 @asynccontextmanager
 async def claim(folder: Path) -> AsyncIterator[None]:
     """Make the folder if need be, and lock it. The kernel frees the lock when its holder dies."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / DATABASE).exists():
-            for name in (RESULTS, LOG, MODEL_LOG):
-                if (folder / name).exists():
-                    raise JobError(f"{folder} has a {name} but is not a run; give another --out")
-        lock = (folder / LOCK).open("ab")
-    except OSError as error:
-        raise JobError(f"cannot use {folder} as a run folder: {error.strerror}") from error
-    with lock:
+    with _open_lock(folder) as lock:
         for _ in range(_LOCK_ATTEMPTS):
             if _try_lock(lock, fcntl.LOCK_EX):
                 break
@@ -40,6 +31,18 @@ async def claim(folder: Path) -> AsyncIterator[None]:
         else:
             raise JobError(f"another run is using {folder}")
         yield
+
+
+def _open_lock(folder: Path) -> IO[bytes]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / DATABASE).exists():
+            for name in (RESULTS, LOG, MODEL_LOG):
+                if (folder / name).exists():
+                    raise JobError(f"{folder} has a {name} but is not a run; give another --out")
+        return (folder / LOCK).open("ab")
+    except OSError as error:
+        raise JobError(f"cannot use {folder} as a run folder: {error.strerror}") from error
 
 
 def is_running(folder: Path) -> bool:

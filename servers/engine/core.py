@@ -1,8 +1,10 @@
 """One served model: its tokenizer, batcher and runner, advanced a step at a time."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+from loomwork.clients.errors import JobError
 from loomwork.servers.engine import loading
 from loomwork.servers.engine.batcher import Batcher
 from loomwork.servers.engine.hardware import Hardware, detect
@@ -34,6 +36,9 @@ class Engine:
         """Compute one batch, and return the sequences that it finished."""
         batch = self.batcher.plan()
         for sequence, pick in zip(batch.tips, self._runner.run(batch), strict=True):
+            if math.isnan(pick.logprob):
+                # It has spread to cached tokens that other requests share.
+                raise JobError(f"the model gave NaN on {self.description}; use a wider dtype")
             sequence.append(pick, pick.token_id in self._eos_token_ids)
         self.batcher.complete(batch)
         self.num_generated_tokens += len(batch.tips)

@@ -37,5 +37,5 @@ def detect() -> Hardware:
     return Hardware(torch.device("cpu"), dtype, 2048, 256, 128, 2**16)
 
 
-if __name__ == "__main__":
-    print(detect().device.type)
+if __name__ == "__main__":  # the GiB free on the GPU, for the launcher
+    print(torch.cuda.mem_get_info()[0] // _GIB if torch.cuda.is_available() else 0)

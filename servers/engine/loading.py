@@ -41,10 +41,10 @@ def load(name: str, dtype: str, hardware: Hardware) -> tuple[Any, Any]:
             f"forms of {', '.join(ARCHITECTURES)}; for others, start vLLM and pass --server"
         )
     with _blaming(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = _load_tokenizer(name)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
-            dtype=hardware.fast_dtype if dtype == "auto" else getattr(torch, dtype),
+            dtype=_auto_dtype(config, hardware) if dtype == "auto" else getattr(torch, dtype),
             attn_implementation=ATTENTION_NAME,
             trust_remote_code=False,
             output_loading_info=True,
@@ -52,10 +52,29 @@ def load(name: str, dtype: str, hardware: Hardware) -> tuple[Any, Any]:
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise JobError(f"{name} is not a whole language model: it has no weights for {missing[0]}")
-    model.to(hardware.device).eval().requires_grad_(False)
+    with _blaming(name):
+        model.to(hardware.device).eval().requires_grad_(False)
     if hardware.device.type == "cpu" and model.dtype == hardware.fast_dtype == torch.bfloat16:
         _pack_linear_layers(model)
     return model, tokenizer
+
+
+def _load_tokenizer(name: str) -> Any:
+    tokenizer: Any = AutoTokenizer.from_pretrained(
+        name, trust_remote_code=False, mistral_format=False
+    )
+    # A tokenizer is saved with whatever truncation and padding its last call asked for.
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    if not tokenizer.backend_tokenizer.encode("a", add_special_tokens=False).ids:
+        raise ValueError("its tokenizer files are missing")
+    return tokenizer
+
+
+def _auto_dtype(config: Any, hardware: Hardware) -> torch.dtype:
+    if hardware.fast_dtype == torch.float16 and config.model_type.startswith("gemma"):
+        return torch.float32  # its activations overflow float16
+    return hardware.fast_dtype
 
 
 def context_length(config: Any) -> int:
@@ -69,14 +88,14 @@ def context_length(config: Any) -> int:
 def eos_token_ids(model: Any, tokenizer: Any) -> list[int]:
     configured = model.generation_config.eos_token_id
     listed = configured if isinstance(configured, list) else [configured]
-    return sorted({*listed, tokenizer.eos_token_id} - {None})
+    return sorted({*listed, tokenizer.eos_token_id}.intersection(range(model.config.vocab_size)))
 
 
 @contextmanager
 def _blaming(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, ImportError) as error:
+    except Exception as error:  # the hub, safetensors and torch share no narrower type
         raise JobError(f"cannot load the model {name}: {error}") from error
 
 

@@ -28,11 +28,11 @@ class Runner:
         self.num_slots: int = min(cache_bytes // slot_bytes, _MAX_SLOTS)
         if self.num_slots < _MIN_SLOTS:
             raise JobError(f"the cache is too small: each token takes {slot_bytes} bytes")
-        self._cache = torch.empty(
-            (config.num_hidden_layers, 2, num_heads, self.num_slots, size),
-            dtype=model.dtype,
-            device=hardware.device,
-        )
+        shape = config.num_hidden_layers, 2, num_heads, self.num_slots, size
+        try:
+            self._cache = torch.empty(shape, dtype=model.dtype, device=hardware.device)
+        except RuntimeError as error:
+            raise JobError(f"no memory for a cache of {cache_bytes / 2**30:.1f} GiB") from error
         self._model = model
         self._eos_token_ids = eos_token_ids
         self._hardware = hardware

@@ -12,13 +12,20 @@ _MAX_CONTEXT_TOKENS = 32
 
 
 class TextStream:
-    """As in vLLM, special tokens are skipped, and an unfinished character is withheld."""
+    """As in vLLM, an unfinished character is withheld."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        stop: Sequence[str] = (),
+        skip_special: bool = True,
+    ) -> None:
         self.text = ""
         self.stop_reason: str | None = None
         self._tokenizer = tokenizer
         self._stop = stop
+        self._skip_special = skip_special
         # The decoder needs context, for spaces, and that must be whole characters. The tokens of
         # a character that the prompt leaves unfinished go in with the first new token.
         start, end = max(0, len(prompt) - 4), len(prompt)
@@ -27,7 +34,7 @@ class TextStream:
             start -= 1
         while end > start and tokenizer.decode(prompt[start:end]).endswith(REPLACEMENT):
             end -= 1
-        self._decoder = DecodeStream(prompt[start:end], skip_special_tokens=True)
+        self._decoder = DecodeStream(prompt[start:end], skip_special_tokens=self._skip_special)
         self._pending = prompt[end:]
 
     def push(self, token_id: int, may_stop: bool) -> bool:
@@ -37,7 +44,7 @@ class TextStream:
         try:
             self.text += self._decoder.step(self._tokenizer, token_ids) or ""
         except Exception:  # tokenizers has no narrower type for a byte run that is not UTF-8
-            self._decoder = DecodeStream(skip_special_tokens=True)
+            self._decoder = DecodeStream(skip_special_tokens=self._skip_special)
             self.text += self._decoder.step(self._tokenizer, token_ids) or ""
         if may_stop and self._stop and (found := find_stop(self.text, self._stop, num_old_chars)):
             self.text, self.stop_reason = (

@@ -115,6 +115,12 @@ async def test_eos_ends_a_sample_unless_min_tokens_holds_it_back(model):
     assert EOS not in held.token_ids
 
 
+async def test_a_special_token_that_the_model_writes_is_spelt_out(model):
+    [[sample]] = await model.sample([PARIS.removesuffix("<|im_start|>assistant\n")], greedy(3))
+    assert sample.text == await model.tokenizer.decode(sample.token_ids)
+    assert sample.text.startswith("<|im_start|>")
+
+
 async def test_a_stop_string_can_end_inside_a_token(model):
     [[sample]] = await model.sample([PARIS], greedy(30, stop=("capi",)))
     assert (sample.text, sample.finish, len(sample.token_ids)) == ("The capi", "stop", 2)

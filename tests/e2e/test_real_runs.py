@@ -37,11 +37,14 @@ def command(tmp_path, *flags):
     return [LOOMWORK, *arguments]
 
 
-def start_until_first_result(arguments):
+def start_until_midway(arguments):
+    """Until one row is finished, and another has made two of its three expansions."""
     process = subprocess.Popen(
         [*arguments, "--stream"], stdout=subprocess.PIPE, start_new_session=True
     )
     while json.loads(process.stdout.readline())["event"] != "result":
+        pass
+    while json.loads(process.stdout.readline()).get("node") != 8:
         pass
     return process
 
@@ -76,7 +79,7 @@ def committed_steps(out):
 )
 def test_a_killed_run_leaves_no_process_and_resumes(tmp_path, victim, signum, code):
     out = tmp_path / "out"
-    with start_until_first_result(command(tmp_path)) as process:
+    with start_until_midway(command(tmp_path)) as process:
         model_pid = model_process_of(process)
         os.kill(process.pid if victim == "run" else model_pid, signum)
         process.communicate()
@@ -93,7 +96,7 @@ def test_a_killed_run_leaves_no_process_and_resumes(tmp_path, victim, signum, co
 
 def test_committed_replies_are_not_paid_for_again(tmp_path, server_url):
     arguments = command(tmp_path, "--server", server_url)
-    with start_until_first_result(arguments) as process:
+    with start_until_midway(arguments) as process:
         process.kill()
     wait_until(lambda: not metric(server_url, "num_requests_running"))
     journalled = sum(len(token_ids) for _, _, token_ids in committed_steps(tmp_path / "out"))

@@ -5,27 +5,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from loomwork import JobError
+from loomwork.clients.wire import CompletionRequest
+from loomwork.servers.completions import to_sequences
 from loomwork.servers.engine.core import Engine, load_engines
 from loomwork.servers.engine.hardware import detect
 from loomwork.servers.engine.loading import ARCHITECTURES, load
 from loomwork.servers.engine.sequence import Distribution, Sequence
 from loomwork.servers.engine.text import TextStream
 from tests.support.helpers import MODEL
+from tests.support.tiny_models import save_tiny, sentencepiece_tokenizer
 
-TINY = {
-    "hidden_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 256,
-    "initializer_range": 0.3,  # large enough that a wrong key changes the answer
-    "vocab_size": 300,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 0,
-}
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}
 WINDOWED = GROUPED | {"sliding_window": 20}
 MIXED = WINDOWED | {"head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]}
@@ -65,46 +56,38 @@ def generate(engine, prompts, n=1, max_tokens=6, seed=None):
     return sequences
 
 
-def check_a_tree_workload(engine, reference):
+def check_a_tree_workload(engine, reference, tolerance=1e-3):
     """Siblings, then their children and ragged questions about them, partly from the cache."""
     rng = random.Random(0)
     shared = rng.choices(range(10, 300), k=40)
-    prompts = [shared + rng.choices(range(10, 300), k=size) for size in (0, 3, 45)] + [[7]]
+    prompts = [shared + rng.choices(range(10, 300), k=size) for size in (0, 3, 150)] + [[7]]
     first = generate(engine, prompts, n=3)
     texts = [sequence.prompt + sequence.output for sequence in first[::4]]
     second = generate(engine, [text + [9] * size for text in texts for size in (0, 4)] + prompts)
     for sequence in first + second:
         rows = reference(sequence.prompt + sequence.output)[len(sequence.prompt) - 1 : -1]
         for row, pick in zip(rows, sequence.picks, strict=True):
-            assert pick.logprob == pytest.approx(row[pick.token_id].item(), abs=1e-3)
-            assert pick.others == pytest.approx({5: row[5].item(), 6: row[6].item()}, abs=1e-3)
+            assert pick.logprob == pytest.approx(row[pick.token_id].item(), abs=tolerance)
+            assert pick.others == pytest.approx({5: row[5].item(), 6: row[6].item()}, abs=tolerance)
 
 
-@pytest.fixture(scope="module")
-def save_tiny(tmp_path_factory):
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+def load_tiny(folder, dtype="float32", cache_gib=0.01):
+    return load_engines({str(folder): dtype}, cache_gib)[str(folder)]
 
-    def save(architecture, **shape):
-        torch.manual_seed(0)
-        config = AutoConfig.for_model(architecture, **TINY | shape)
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-        folder = tmp_path_factory.mktemp(architecture)
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        return model, str(folder)
 
-    return save
+def plain_forward(model):
+    return torch.inference_mode()(lambda ids: model(torch.tensor([ids])).logits[0].log_softmax(-1))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_architecture_matches_a_plain_forward_pass(save_tiny, architecture):
-    model, folder = save_tiny(architecture, **SHAPES[architecture])
+def test_every_architecture_matches_a_plain_forward_pass(tmp_path, architecture):
+    model = save_tiny(tmp_path, architecture, **SHAPES[architecture])
+    check_a_tree_workload(load_tiny(tmp_path), plain_forward(model))
 
-    @torch.inference_mode()
-    def reference(token_ids):
-        return model(torch.tensor([token_ids])).logits[0].log_softmax(-1)
 
-    check_a_tree_workload(load_engines({folder: "float32"}, 0.01)[folder], reference)
+def test_bfloat16_with_packed_weights_matches_within_its_rounding(tmp_path):
+    model = save_tiny(tmp_path, "gpt_neox", **SHAPES["gpt_neox"])
+    check_a_tree_workload(load_tiny(tmp_path, "bfloat16"), plain_forward(model), tolerance=0.3)
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +95,7 @@ def real():
     return load(MODEL, "float32", detect())
 
 
-@pytest.mark.parametrize(("num_slots", "step_tokens"), [(2000, 1024), (130, 16)])
+@pytest.mark.parametrize(("num_slots", "step_tokens"), [(2000, 1024), (240, 16)])
 def test_a_real_model_matches_whatever_the_chunking_and_eviction(
     real, reference, num_slots, step_tokens
 ):
@@ -128,9 +111,40 @@ def test_a_seeded_sequence_is_the_same_alone_and_in_a_batch(real):
     assert crowd[1].output == alone.output
 
 
-def test_what_the_engine_would_compute_wrongly_is_refused(save_tiny, tmp_path):
-    _, folder = save_tiny("bloom")
+def test_what_the_engine_would_compute_wrongly_is_refused(tmp_path):
+    save_tiny(tmp_path / "bloom", "bloom")
     with pytest.raises(JobError, match="a bloom model"):
-        load_engines({folder: "auto"}, 0.01)
+        load_tiny(tmp_path / "bloom")
+    save_tiny(tmp_path, "llama", **GROUPED).model.save_pretrained(tmp_path)
+    with pytest.raises(JobError, match="no weights for lm_head"):
+        load_tiny(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"cut off")
     with pytest.raises(JobError, match="cannot load"):
-        load_engines({str(tmp_path): "auto"}, 0.01)
+        load_tiny(tmp_path)
+
+
+def test_the_context_ends_where_longrope_would_switch(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    save_tiny(
+        tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64, **GROUPED
+    )
+    assert load_tiny(tmp_path).context_tokens == 64
+
+
+def test_truncation_and_padding_saved_with_a_tokenizer_are_ignored(tmp_path):
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.backend_tokenizer.enable_truncation(4)
+    tokenizer.backend_tokenizer.enable_padding()
+    save_tiny(tmp_path, "gpt2", tokenizer, eos_token_id=50256)
+    engine = load_tiny(tmp_path)
+    request = CompletionRequest(["b", "bcdefgh"], add_special_tokens=False)
+    assert [len(sequence.prompt) for sequence in to_sequences(request, engine)] == [2, 8]
+    assert len(generate(engine, [[5]])[0].picks) == 6  # with an EOS id outside the vocabulary
+
+
+def test_nan_is_never_served(tmp_path):
+    model = save_tiny(tmp_path, "llama", **GROUPED)
+    model.model.embed_tokens.weight.data[9] = 1e6
+    model.save_pretrained(tmp_path)
+    with pytest.raises(JobError, match=r"NaN on \w+, float16"):
+        generate(load_tiny(tmp_path, "float16"), [[5, 9]])

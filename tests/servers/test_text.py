@@ -1,13 +1,18 @@
+import pytest
 from transformers import AutoTokenizer
 
 from loomwork.servers.engine.text import TextStream
 from tests.support.helpers import MODEL
+from tests.support.tiny_models import sentencepiece_tokenizer
 
 
-def test_text_is_the_same_wherever_the_prompt_ends():
-    tokenizer = AutoTokenizer.from_pretrained(MODEL).backend_tokenizer
-    text = "Say 日本語, then 😀🧵 and é."
-    token_ids = tokenizer.encode(text).ids
+@pytest.mark.parametrize(
+    "load", [lambda: AutoTokenizer.from_pretrained(MODEL), sentencepiece_tokenizer]
+)
+def test_text_is_the_same_wherever_the_prompt_ends(load):
+    tokenizer = load().backend_tokenizer
+    text = "a 日本語, then 😀🧵 and é."
+    token_ids = tokenizer.encode(text, add_special_tokens=False).ids
 
     def written(start, end):
         stream = TextStream(tokenizer, token_ids[:start])
@@ -16,4 +21,4 @@ def test_text_is_the_same_wherever_the_prompt_ends():
         return stream.text
 
     for split in range(1, len(token_ids)):
-        assert "Say" + written(1, split) + written(split, None) == text
+        assert "a" + written(1, split) + written(split, None) == text

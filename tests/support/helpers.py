@@ -1,8 +1,10 @@
 import asyncio
 import json
+import subprocess
 import sys
 import time
 import urllib.request
+from contextlib import contextmanager
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -18,6 +20,19 @@ async def run(job, rows, out=None):
     """`loomwork.run`, while the test's own loop goes on serving."""
     rows = [{"prompt": row} if isinstance(row, str) else row for row in rows]
     return await asyncio.to_thread(loomwork.run, job, rows, out)
+
+
+@contextmanager
+def serving(model):
+    command = [LOOMWORK, "serve", model, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().strip()
+            assert url, "loomwork serve did not start"
+            yield url
+        finally:
+            process.terminate()
+    assert process.returncode == 0
 
 
 def write_rows(path, prompts):
