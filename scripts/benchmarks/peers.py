@@ -1,8 +1,8 @@
 """The standard workload's node, searched by its_hub and by TreeQuest on a vLLM server.
 
 Both get the same glue: Loomwork's sampling settings and judge prompts, all searches at once, and
-one request for each batch of steps or of questions. Neither asks for the log-probabilities of
-generated tokens or keeps a journal, as Loomwork does.
+one request for each batch of steps or of questions. Neither keeps a journal, and neither needs
+the log-probabilities of generated tokens, which Loomwork asks for.
 """
 
 import asyncio
@@ -21,11 +21,14 @@ import loomwork
 
 
 class Server:
-    def __init__(self, session: aiohttp.ClientSession, url: str, job: loomwork.Job) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, job: loomwork.Job, logprobs: bool
+    ) -> None:
         self.job = job
         self.num_nodes = 0
         self._session = session
         self._url = url
+        self._logprobs = logprobs
         self._answer_ids: dict[str, list[int]] = {}
 
     async def learn_answers(self) -> None:
@@ -44,6 +47,7 @@ class Server:
             min_tokens=settings.step_tokens,
             temperature=settings.temperature,
             top_k=settings.top_k,
+            logprobs=0 if self._logprobs else None,
         )
         return [choice["text"] for choice in reply["choices"]]
 
@@ -122,13 +126,14 @@ def run_peer(
     url: str,
     job: loomwork.Job,
     prompts: list[str],
+    logprobs: bool = False,
 ) -> int:
     """Returns the number of nodes scored."""
 
     async def main() -> int:
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
         async with aiohttp.ClientSession(connector=connector) as session:
-            server = Server(session, url, job)
+            server = Server(session, url, job, logprobs)
             await server.learn_answers()
             await asyncio.gather(*(search(server, prompt) for prompt in prompts))
             return server.num_nodes

@@ -90,9 +90,11 @@ def main() -> None:
         systems: dict[str, tuple[str | None, Callable[[list[str]], int]]] = {
             name: (vllm, partial(run_peer, search, vllm, job)) for name, search in PEERS.items()
         }
+        like_for_like = partial(run_peer, search_with_treequest, vllm, job, logprobs=True)
+        systems["TreeQuest, asking for log-probabilities too"] = vllm, like_for_like
         systems["Loomwork on vLLM"] = vllm, partial(run_loomwork, vllm)
         systems["Loomwork on its local process"] = local, partial(run_loomwork, local)
-        systems["the same, with start-up and model loading"] = None, run_command
+        systems["The same, with start-up and model loading"] = None, run_command
         for url in (vllm, local):
             run_loomwork(url, fresh_prompts(draw_words(2, options.words)))  # warms each server up
         for _ in range(options.rounds):
