@@ -1,5 +1,7 @@
 """The transport: one JSON exchange with one server, with failures translated into our errors."""
 
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from typing import TypeVar
 
 import aiohttp
@@ -32,15 +34,33 @@ class Transport:
             self._headers["Authorization"] = f"Bearer {api_key}"
 
     async def call(self, path: str, body: msgspec.Struct | None, reply_type: type[T]) -> T:
-        content = await self.fetch(path, body)
-        try:
-            return msgspec.json.decode(content, type=reply_type)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            problem = self._quote(str(error))
-            raise BadReply(f"{self.url}{path} sent an unusable reply: {problem}") from None
+        return self._decode(path, await self.fetch(path, body), reply_type)
 
     async def fetch(self, path: str, body: msgspec.Struct | None = None) -> bytes:
         """POST `body`, or GET if there is none."""
+        async with self._exchange(path, body) as response:
+            return await response.read()
+
+    async def events(
+        self, path: str, body: msgspec.Struct, event_type: type[T]
+    ) -> AsyncGenerator[T]:
+        """The server-sent events of a streamed reply."""
+        async with self._exchange(path, body) as response:
+            async for line in response.content:
+                field, _, data = line.partition(b":")
+                if field != b"data":
+                    continue
+                if (data := data.strip()) == b"[DONE]":
+                    return
+                if data.startswith(b'{"error"'):  # too late for a status
+                    raise self._failure(self.url + path, 500, data)
+                yield self._decode(path, data, event_type)
+        raise BadReply(f"{self.url}{path} cut its reply short")
+
+    @asynccontextmanager
+    async def _exchange(
+        self, path: str, body: msgspec.Struct | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = self.url + path
         try:
             async with self._session.request(
@@ -50,12 +70,18 @@ class Transport:
                 headers=self._headers,
                 allow_redirects=False,  # prompts and keys go only where the user pointed them
             ) as response:
-                status, content = response.status, await response.read()
+                if response.status != 200:
+                    raise self._failure(url, response.status, await response.read())
+                yield response
         except aiohttp.ClientError as error:
             raise ServerDown(f"{url}: {self._quote(str(error) or type(error).__name__)}") from None
-        if status != 200:
-            raise self._failure(url, status, content)
-        return content
+
+    def _decode(self, path: str, content: bytes, reply_type: type[T]) -> T:
+        try:
+            return msgspec.json.decode(content, type=reply_type)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            problem = self._quote(str(error))
+            raise BadReply(f"{self.url}{path} sent an unusable reply: {problem}") from None
 
     def _failure(self, url: str, status: int, content: bytes) -> Exception:
         text = content.decode(errors="replace")

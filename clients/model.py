@@ -1,7 +1,7 @@
 """One named model on one or more servers: all that the orchestrator sees of a server."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from loomwork.clients.requests import Prompt, Reading, Readout, Sample, Sampling
 from loomwork.clients.tasks import gather
 from loomwork.clients.tokenizer import RemoteTokenizer
 from loomwork.clients.vllm import VllmClient, list_models
-from loomwork.clients.wire import ModelCard
+from loomwork.clients.wire import Choice, ModelCard, Task
 
 _DEFAULT_IN_FLIGHT = 256
 # A mistyped URL should fail in seconds, so the start of a run has little patience.
@@ -24,8 +24,14 @@ _CANARY = ["Hello"]
 
 class Model:
     def __init__(
-        self, name: str, pool: ReplicaPool, context_tokens: int, max_in_flight: int
+        self,
+        name: str,
+        pool: ReplicaPool,
+        context_tokens: int,
+        max_in_flight: int,
+        task: Task = "causal",
     ) -> None:
+        self.task = task
         self.name = name
         self.context_tokens = context_tokens
         self.max_in_flight = max_in_flight  # sequences, for each replica
@@ -46,6 +52,10 @@ class Model:
         return await self._pool.call(
             lambda client: client.read(prompts, readout), replica, _canary(readout)
         )
+
+    def stream(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Choice]:
+        """From the first replica, and never retried, since its pieces have been seen."""
+        return self._pool.replicas[0].stream(prompt, sampling)
 
     async def check(self, kind: Sampling | Readout) -> None:
         """Refuse the job now if a replica cannot serve such requests, before every row fails."""
@@ -102,7 +112,7 @@ async def connect(
     assert name is not None
     context_tokens, advised_in_flight = map(min, zip(*cards, strict=True))
     pool = ReplicaPool([VllmClient(transport, name) for transport in transports], patience)
-    return Model(name, pool, context_tokens, max_in_flight or advised_in_flight)
+    return Model(name, pool, context_tokens, max_in_flight or advised_in_flight, card.task)
 
 
 async def _list_models(transport: Transport) -> list[ModelCard]:

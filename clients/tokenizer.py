@@ -45,9 +45,11 @@ class RemoteTokenizer:
     async def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         first, *rest = text.split(_CUT)
         token_ids = await self._tokenize(first, add_special_tokens)
+        ending = await self._added_ending() if rest and add_special_tokens else []
+        del token_ids[len(token_ids) - len(ending) :]
         for piece in rest:
             token_ids += await self.encode_continuation(piece)
-        return token_ids
+        return token_ids + ending
 
     async def encode_continuation(self, text: str) -> list[int]:
         """Without the space that SentencePiece puts before a text of its own."""
@@ -96,6 +98,11 @@ class RemoteTokenizer:
             for token_id, text in zip(last_ids, texts, strict=True)
             if text.removeprefix(" ").lower() == word.lower()
         }
+
+    async def _added_ending(self) -> list[int]:
+        """The special tokens that go after a text, such as T5's </s>."""
+        bare, framed = await self._tokenize("a"), await self._tokenize("a", True)
+        return framed[framed.index(bare[-1]) + 1 :]
 
     async def _is_control_token(self, shape: str) -> bool:
         # Ordinary merges do not join brackets to letters, so such a token is an added one.

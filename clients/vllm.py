@@ -5,7 +5,8 @@ carries `seed`, which can kill its CPU engine, or asks for top-k log-probabiliti
 `logprob_token_ids` elsewhere in the batch would corrupt.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
 from typing import Any, Literal
 
 from loomwork.clients import wire
@@ -29,6 +30,22 @@ async def list_models(transport: Transport) -> list[wire.ModelCard]:
     return (await transport.call("/v1/models", None, wire.ModelList)).data
 
 
+def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
+    return {
+        "max_tokens": sampling.max_tokens,
+        "min_tokens": sampling.min_tokens,
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": 0.0,
+        # So that the text is that of the tokens, as /detokenize gives it.
+        "skip_special_tokens": False,
+        "spaces_between_special_tokens": False,
+        "repetition_penalty": sampling.repetition_penalty,
+        "stop": list(sampling.stop[: wire.MAX_STOP_STRINGS]) or None,
+    }
+
+
 class VllmClient:
     def __init__(self, transport: Transport, model: str) -> None:
         self._transport = transport
@@ -37,23 +54,21 @@ class VllmClient:
     async def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Sample]]:
         """`sampling.n` samples for each prompt. Only the first four stop strings are sent."""
         n = sampling.n if sampling.temperature >= _MIN_TEMPERATURE else 1
-        choices = await self._complete(
-            prompts,
-            n=n,
-            max_tokens=sampling.max_tokens,
-            min_tokens=sampling.min_tokens,
-            temperature=sampling.temperature,
-            top_k=sampling.top_k,
-            top_p=sampling.top_p,
-            min_p=0.0,
-            # So that the text is that of the tokens, as /detokenize gives it.
-            skip_special_tokens=False,
-            spaces_between_special_tokens=False,
-            repetition_penalty=sampling.repetition_penalty,
-            stop=list(sampling.stop[: wire.MAX_STOP_STRINGS]) or None,
-        )
+        fields = _sampling_fields(sampling)
+        choices = await self._complete(prompts, n=n, **fields)
         samples = [self._to_sample(choice, sampling.max_tokens) for choice in choices]
         return [samples[i : i + n] * (sampling.n // n) for i in range(0, len(samples), n)]
+
+    async def stream(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[wire.Choice]:
+        """One sample, in pieces as it is written. Closing this frees the server's work."""
+        listed: list[Any] = prompt
+        fields = _sampling_fields(sampling)
+        body = wire.CompletionRequest(listed, model=self._model, stream=True, **fields)
+        events = self._transport.events("/v1/completions", body, wire.Completion)
+        async with aclosing(events):
+            async for chunk in events:
+                for choice in chunk.choices:
+                    yield choice
 
     async def read(self, prompts: Sequence[Prompt], readout: Readout) -> list[Reading]:
         choices = await self._complete(
@@ -90,12 +105,14 @@ class VllmClient:
     ) -> list[wire.Choice]:
         listed: list[Any] = list(prompts)  # tuples of ids encode as arrays
         body = wire.CompletionRequest(
-            listed, self._model, n, logprobs=0, return_token_ids=True, **fields
+            listed, model=self._model, n=n, logprobs=0, return_token_ids=True, **fields
         )
         reply = await self._transport.call("/v1/completions", body, wire.Completion)
         choices = sorted(reply.choices, key=lambda choice: choice.index)
         if [choice.index for choice in choices] != list(range(len(prompts) * n)):
             raise self._bad(f"{len(choices)} choices where {len(prompts) * n} were asked for")
+        if not all(choice.finish_reason for choice in choices):
+            raise self._bad("an unfinished choice")
         return choices
 
     def _to_sample(self, choice: wire.Choice, max_tokens: int) -> Sample:

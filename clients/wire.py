@@ -4,9 +4,11 @@ Requests forbid unknown fields: the local process refuses what it cannot do, whe
 ignore it.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
+
+from loomwork.clients.requests import Message
 
 MAX_STOP_STRINGS = 4
 MAX_NAMED_TOKENS = 128
@@ -26,28 +28,50 @@ def token_key(token_id: int) -> str:
     return f"token_id:{token_id}"
 
 
-class CompletionRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    prompt: str | list[TokenId | str | list[TokenId]]
+FinishReason = Literal["stop", "length"]
+Task = Literal["causal", "encoder-decoder", "classifier"]
+Inputs = str | list[TokenId | str | list[TokenId]]
+NumTokens = Annotated[int, Meta(ge=1)]
+NumLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Zero = Annotated[float, Meta(ge=0, le=0)]  # for what is not implemented, but may be switched off
+
+
+class StreamOptions(Struct, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+
+
+class SamplingRequest(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
+    """What a completion and a chat completion have in common."""
+
     model: str | None = None
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
-    max_tokens: Annotated[int, Meta(ge=1)] = 16
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = 1
     min_tokens: Annotated[int, Meta(ge=0)] = 0
     # vLLM fills the next five from the model's generation config when they are left out.
     temperature: Annotated[float, Meta(ge=0, le=MAX_FACTOR)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    min_p: Annotated[float, Meta(ge=0, le=0)] | None = None
+    min_p: Zero | None = None
     repetition_penalty: Annotated[float, Meta(ge=1 / MAX_FACTOR, le=MAX_FACTOR)] | None = None
+    frequency_penalty: Zero | None = None
+    presence_penalty: Zero | None = None
     seed: int | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
-    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
-    logprob_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_NAMED_TOKENS)] | None = None
-    add_special_tokens: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # the local process never adds any
+    stream: bool | None = False
+    stream_options: StreamOptions | None = None
+    user: str | None = None
+
+
+class CompletionRequest(SamplingRequest):
+    prompt: Inputs
+    max_tokens: NumTokens | None = 16  # null: as many as the context holds
+    logprobs: NumLogprobs | None = None
+    prompt_logprobs: NumLogprobs | None = None
+    logprob_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_NAMED_TOKENS)] | None = None
+    add_special_tokens: bool = True
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    stream: bool = False
 
 
 class Logprobs(Struct):
@@ -56,14 +80,21 @@ class Logprobs(Struct):
     top_logprobs: list[dict[str, float]]
 
 
+class PromptLogprob(Struct):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
 class Choice(Struct):
     index: int
     text: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason | None  # null only in a stream
     stop_reason: str | int | None = None
     logprobs: Logprobs | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[int, PromptLogprob] | None] | None = None
 
 
 class Usage(Struct):
@@ -72,19 +103,51 @@ class Usage(Struct):
     total_tokens: int
 
 
-class Completion(Struct):
+C = TypeVar("C")
+
+
+class Reply(Struct, Generic[C]):
+    """A whole completion or chat completion, or one chunk of a stream."""
+
     model: str
-    choices: list[Choice]
-    usage: Usage
+    choices: list[C]
+    usage: Usage | None = None
     id: str = ""
     created: int = 0
     object: str = "text_completion"
 
 
+Completion = Reply[Choice]
+
+
+class ClassifyRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    model: str | None = None
+    input: Inputs | None = None
+    messages: list[Message] | None = None
+    add_special_tokens: bool | None = None  # left out: true for input, false for messages
+    use_activation: bool | None = None  # false gives logits in place of probabilities
+
+
+class Classified(Struct):
+    index: int
+    label: str | None
+    probs: list[float]
+    num_classes: int
+
+
+class Classification(Struct):
+    model: str
+    data: list[Classified]
+    usage: Usage
+    id: str = ""
+    created: int = 0
+    object: str = "list"
+
+
 class TokenizeRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
     model: str | None = None
     prompt: str | None = None
-    messages: list[dict[str, str]] | None = None
+    messages: list[Message] | None = None
     add_special_tokens: bool | None = None  # left out: true for a prompt, false for messages
 
 
@@ -107,8 +170,11 @@ class ModelCard(Struct):
     id: str
     max_model_len: int | None = None
     object: str = "model"
-    # The local process's extension: how many sequences in flight keep it full.
+    created: int = 0
+    owned_by: str = "loomwork"
+    # The local process's extensions: how many sequences in flight keep it full, and what it is.
     max_in_flight: int | None = None
+    task: Task = "causal"
 
 
 class ModelList(Struct):

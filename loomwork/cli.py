@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,6 +15,12 @@ from loomwork.clients.errors import JobError, RunStopped
 from loomwork.terminal.text import printable
 
 _EXIT_MISTAKE = 2
+
+ModelOption = Annotated[str | None, Option(metavar="NAME", help="The generator.")]
+ServerOption = Annotated[
+    list[str] | None,
+    Option(metavar="URL", help="A vLLM or Loomwork server. Without one, models run here."),
+]
 
 app = typer.Typer(
     help="Turn a file of prompts into a training set by tree search.",
@@ -34,11 +41,8 @@ def run(
         Option("--set", metavar="KEY=VALUE", help="Any setting, as in search.budget=32."),
     ] = None,
     stream: Annotated[bool, Option("--stream", help="Print JSON events on stdout.")] = False,
-    model: Annotated[str | None, Option(metavar="NAME", help="The generator.")] = None,
-    server: Annotated[
-        list[str] | None,
-        Option(metavar="URL", help="A vLLM or Loomwork server. Without one, models run here."),
-    ] = None,
+    model: ModelOption = None,
+    server: ServerOption = None,
     question: Annotated[
         list[str] | None, Option(metavar="TEXT", help="A yes/no question that steers the search.")
     ] = None,
@@ -46,7 +50,7 @@ def run(
     limit: Annotated[int | None, Option(metavar="N", min=1, help="Only the first N rows.")] = None,
 ) -> None:
     """Search every row of INPUT. The same command resumes."""
-    from loomwork.orchestrator.job_file import load_job, parse_override
+    from loomwork.orchestrator.job_file import load_job
     from loomwork.terminal.run import run_in_terminal
 
     flags: dict[str, Any] = {
@@ -55,8 +59,7 @@ def run(
         "scorer.questions": question,
         "search.strategy": strategy,
     }
-    overrides = [(key, value) for key, value in flags.items() if value is not None]
-    overrides += map(parse_override, settings or [])
+    overrides = _overrides(flags, settings)
     raise typer.Exit(run_in_terminal(load_job(job or {}, overrides), input, out, stream, limit))
 
 
@@ -77,16 +80,65 @@ def status(
 def serve(
     models: Annotated[list[str], Argument(metavar="MODEL...", help="Hub names or folders.")],
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000,
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Any but loopback needs a key in LOOMWORK_API_KEY.")
+    ] = "127.0.0.1",
     cache_gib: Annotated[
         float | None, Option(metavar="GIB", min=0.001, help="The KV cache of each model.")
     ] = None,
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+    quantize: Annotated[
+        Literal["8bit", "4bit"] | None, Option(help="Smaller weights, with less exact results.")
+    ] = None,
+    device_map: Annotated[
+        Literal["auto", "balanced", "balanced_low_0", "sequential"] | None,
+        Option(help="Split each model over the devices."),
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the code that comes with a model.")
+    ] = False,
 ) -> None:
-    """Serve models on loopback in vLLM's dialect, and print the URL once they are ready."""
+    """Serve models in vLLM's dialect of the OpenAI API, and print the URL once they are ready."""
+    from loomwork.orchestrator.job import LoadSettings
+    from loomwork.orchestrator.models import api_key
     from loomwork.servers.serve import serve
 
     logging.basicConfig(format="%(asctime)s %(message)s")
-    serve(dict.fromkeys(models, dtype), port, cache_gib, lambda url: print(url, flush=True))
+    settings = LoadSettings(
+        dtype=dtype, quantize=quantize, device_map=device_map, trust_remote_code=trust_remote_code
+    )
+    announce = partial(print, flush=True)
+    serve(dict.fromkeys(models, settings), cache_gib, announce, host, port, api_key())
+
+
+@app.command()
+def chat(
+    model: ModelOption = None,
+    server: ServerOption = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Continue each line as it is, without the chat template.")
+    ] = False,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="A setting, as in generator.temperature=0."),
+    ] = None,
+) -> None:
+    """Talk to a model. /reset forgets the conversation, Ctrl-C stops a reply, Ctrl-D leaves."""
+    from loomwork.orchestrator.job_file import load_job
+    from loomwork.terminal.chat import CHAT_JOB, chat_in_terminal
+
+    logging.basicConfig(format="%(message)s")
+    flags: dict[str, Any] = {"generator.model": model, "generator.servers": server}
+    flags |= {"input.chat": False} if raw else {}
+    raise typer.Exit(chat_in_terminal(load_job(CHAT_JOB, _overrides(flags, settings)), system))
+
+
+def _overrides(flags: dict[str, Any], settings: list[str] | None) -> list[tuple[str, Any]]:
+    from loomwork.orchestrator.job_file import parse_override
+
+    given = [(key, value) for key, value in flags.items() if value is not None]
+    return given + [parse_override(setting) for setting in settings or []]
 
 
 def main() -> None:

@@ -22,6 +22,7 @@ Response:
 
 Question: {question} Answer only Yes or No.'''
 
+API_KEY_VARIABLE = "LOOMWORK_API_KEY"
 _DEFAULT_SAMPLES = 8
 
 
@@ -68,16 +69,30 @@ class InputSettings(Section):
     response_start: str = ""
 
 
-class ModelSettings(Section):
-    """Which model, and how to reach it. All but `model` may change when a run resumes."""
+class LoadSettings(Section):
+    """How the local process loads a model."""
+
+    dtype: Dtype = "auto"
+    quantize: Literal["8bit", "4bit"] | None = None
+    device_map: Text | dict[str, int | Text] | None = None
+    trust_remote_code: bool = False
+
+
+class ModelSettings(LoadSettings):
+    """Which model, and how to reach it."""
 
     model: Text | None = None
     servers: list[Annotated[str, AfterValidator(_check_url)]] = []
-    api_key_env: Text = "LOOMWORK_API_KEY"
+    api_key_env: Text = API_KEY_VARIABLE
     max_in_flight: Count | None = None
     timeout_seconds: float = Field(default=600.0, gt=0)
     outage_seconds: float = Field(default=3600.0, ge=0)
-    dtype: Dtype = "auto"
+
+    @model_validator(mode="after")
+    def _check_quantize(self) -> Self:
+        if self.servers and self.quantize:
+            raise ValueError("quantize is for the local process; a server loads its own model")
+        return self
 
 
 class GeneratorSettings(ModelSettings):

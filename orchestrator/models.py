@@ -5,14 +5,14 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from loomwork.clients.errors import JobError
 from loomwork.clients.http import Transport, open_session
 from loomwork.clients.model import Model, connect
 from loomwork.clients.pool import Patience
 from loomwork.clients.tokenizer import ChatFrame
-from loomwork.orchestrator.job import Chat, Job, ModelSettings
+from loomwork.orchestrator.job import API_KEY_VARIABLE, Chat, Job, LoadSettings, ModelSettings
 
 S = TypeVar("S", bound=ModelSettings)
 
@@ -23,9 +23,9 @@ class LocalProvider(Protocol):
     async def default_model(self) -> str: ...
 
     def serve(
-        self, dtypes: Mapping[str, str], cache_gib: float | None, log_file: Path
+        self, models: Mapping[str, LoadSettings], cache_gib: float | None, log_file: Path
     ) -> AbstractAsyncContextManager[str]:
-        """Serve each named model in its dtype, at the URL that this yields."""
+        """Serve each named model, at the URL that this yields."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,13 @@ def shares_generator(scorer: ModelSettings) -> bool:
 
 def with_model(settings: S, name: str | None) -> S:
     return settings.model_copy(update={"model": name})
+
+
+async def with_default_model(job: Job, provider: LocalProvider) -> Job:
+    if job.generator.model or job.generator.servers:
+        return job
+    generator = with_model(job.generator, await provider.default_model())
+    return job.model_copy(update={"generator": generator})
 
 
 @asynccontextmanager
@@ -59,10 +66,12 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
             if key in models:
                 continue
             if role.servers:
-                transports = [Transport(session, url, _api_key(role)) for url in role.servers]
+                transports = [
+                    Transport(session, url, api_key(role.api_key_env)) for url in role.servers
+                ]
             else:
                 local_url = local_url or await stack.enter_async_context(
-                    provider.serve(_local_dtypes(roles), job.local.cache_gib, log_file)
+                    provider.serve(_local_models(roles), job.local.cache_gib, log_file)
                 )
                 transports = [Transport(session, local_url)]
             patience = Patience(role.timeout_seconds, role.outage_seconds)
@@ -78,22 +87,24 @@ async def resolve_chat(model: Model, chat: Chat, setting: str) -> ChatFrame | No
     return frame
 
 
-def _api_key(role: ModelSettings) -> str:
-    key = os.environ.get(role.api_key_env, "").strip()
-    if not key and role.api_key_env != ModelSettings().api_key_env:
+def api_key(variable: str = API_KEY_VARIABLE) -> str:
+    key = os.environ.get(variable, "").strip()
+    if not key and variable != API_KEY_VARIABLE:
         # Not quoted, in case it is the key itself.
         raise JobError("api_key_env must be the name of an environment variable that is set")
     if not key.isprintable():
-        raise JobError(f"the key in {role.api_key_env} has a control character in it")
+        raise JobError(f"the key in {variable} has a control character in it")
     return key
 
 
-def _local_dtypes(roles: list[ModelSettings]) -> dict[str, str]:
-    dtypes: dict[str, str] = {}
+def _local_models(roles: list[ModelSettings]) -> dict[str, LoadSettings]:
+    """A model is loaded once, with the settings that any of its roles gives."""
+    given: dict[str, dict[str, Any]] = {}
     for role in roles:
         if role.model and not role.servers:
-            asked = {dtypes.get(role.model, "auto"), role.dtype} - {"auto"}
-            if len(asked) > 1:
-                raise JobError(f"{role.model} is given two dtypes: {' and '.join(sorted(asked))}")
-            dtypes[role.model] = asked.pop() if asked else "auto"
-    return dtypes
+            merged = given.setdefault(role.model, {})
+            own = role.model_dump(include=set(LoadSettings.model_fields), exclude_defaults=True)
+            for name, value in own.items():
+                if merged.setdefault(name, value) != value:
+                    raise JobError(f"{role.model} is given two values of {name}")
+    return {model: LoadSettings(**settings) for model, settings in given.items()}

@@ -7,7 +7,7 @@ from loomwork.orchestrator.job import Job, ModelSettings
 from loomwork.orchestrator.models import shares_generator
 
 # These say how a model is reached, and nothing about what it is asked.
-_MAY_CHANGE = ModelSettings.model_fields.keys() - {"model"}
+_MAY_CHANGE = ModelSettings.model_fields.keys() - {"model", "quantize"}
 _UNSET = {"model": None, "chat": "auto"}
 
 

@@ -20,6 +20,7 @@ from loomwork.orchestrator.models import (
     open_models,
     resolve_chat,
     shares_generator,
+    with_default_model,
     with_model,
 )
 from loomwork.orchestrator.progress import EventSink, Progress
@@ -50,9 +51,7 @@ async def run_job(
     async with announcer.catching_up(), open_store(folder) as store:
         if store.job:
             job = resume.continued(job, store.job)
-        elif job.generator.model is None and not job.generator.servers:
-            generator = with_model(job.generator, await provider.default_model())
-            job = job.model_copy(update={"generator": generator})
+        job = await with_default_model(job, provider)
         progress.statuses.update(store.statuses)
         pending = store.unfinished(rows, limit)
         first = next(pending, None)
@@ -78,6 +77,8 @@ async def _prepare(
 ) -> Searcher:
     """Check that the models can do the job, and settle the settings that depend on them."""
     generator = models.generator
+    if generator.task != "causal":
+        raise JobError(f"{generator.name} cannot be the generator: it does not continue a text")
     await generator.check(sampling_for(job.generator, n=1, max_tokens=1, min_tokens=0))
     chat = await resolve_chat(generator, job.input.chat, "input.chat") is not None
     log.info("generator", model=generator.name, chat_template=chat)

@@ -1,92 +1,139 @@
-"""The local process's HTTP routes."""
+"""The local process's HTTP side: its routes, the API key, and errors as JSON."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+import hmac
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import aclosing, suppress
+from functools import partial
+from typing import Protocol, TypeVar
 
 import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 from prometheus_client import CollectorRegistry, generate_latest
 
 from loomwork.clients import wire
+from loomwork.clients.chat_wire import ChatRequest
 from loomwork.clients.errors import RequestRejected
-from loomwork.servers import completions
 from loomwork.servers.engine.core import Engine
 from loomwork.servers.engine.loop import EngineLoop
 from loomwork.servers.metrics import EngineCollector
-
-T = TypeVar("T")
+from loomwork.servers.routes import chat, classify, completions, tokens
+from loomwork.servers.routes.generation import Generation
 
 _MAX_BODY_BYTES = 256 * 2**20
 
 
-def create_app(engines: Mapping[str, Engine], loop: EngineLoop) -> web.Application:
-    registry = CollectorRegistry()
-    registry.register(EngineCollector(engines))
+class _NamesModel(Protocol):
+    model: str | None
 
-    def find(name: str | None) -> tuple[str, Engine]:
-        name = name or next(iter(engines))
-        if name not in engines:
-            raise web.HTTPNotFound(text=f"no model {name} here; there is {', '.join(engines)}")
-        return name, engines[name]
 
-    async def complete(request: web.Request) -> web.Response:
-        body = await _read(request, wire.CompletionRequest)
-        name, engine = find(body.model)
-        sequences = completions.to_sequences(body, engine)
-        await loop.complete(engine, sequences)
-        return _reply(completions.to_completion(body, name, engine, sequences))
+B = TypeVar("B", bound=_NamesModel)
+S = TypeVar("S", bound=wire.SamplingRequest)
 
-    async def tokenize(request: web.Request) -> web.Response:
-        body = await _read(request, wire.TokenizeRequest)
-        return _reply(completions.tokenize(body, find(body.model)[1]))
 
-    async def detokenize(request: web.Request) -> web.Response:
-        body = await _read(request, wire.DetokenizeRequest)
-        _, engine = find(body.model)
-        completions.check_token_ids(body.tokens, engine)
-        text = engine.tokenizer.backend_tokenizer.decode(body.tokens, skip_special_tokens=False)
-        return _reply(wire.Detokenized(text))
-
-    async def models(_: web.Request) -> web.Response:
-        cards = [
-            wire.ModelCard(name, engine.context_tokens, max_in_flight=engine.max_in_flight)
-            for name, engine in engines.items()
-        ]
-        return _reply(wire.ModelList(cards))
-
-    async def health(_: web.Request) -> web.Response:
-        return web.Response()
-
-    async def metrics(_: web.Request) -> web.Response:
-        return web.Response(text=generate_latest(registry).decode())
-
-    app = web.Application(middlewares=[_errors_as_json], client_max_size=_MAX_BODY_BYTES)
-    app.add_routes(
-        [
-            web.post("/v1/completions", complete),
-            web.post("/tokenize", tokenize),
-            web.post("/detokenize", detokenize),
-            web.get("/v1/models", models),
-            web.get("/health", health),
-            web.get("/metrics", metrics),
-        ]
-    )
+def create_app(engines: Mapping[str, Engine], loop: EngineLoop, api_key: str) -> web.Application:
+    routes = _Routes(engines, loop)
+    middlewares = [_errors_as_json, _requiring(api_key)] if api_key else [_errors_as_json]
+    app = web.Application(middlewares=middlewares, client_max_size=_MAX_BODY_BYTES)
+    posts: dict[str, Handler] = {
+        "/v1/completions": partial(routes.generate, wire.CompletionRequest, completions.begin),
+        "/v1/chat/completions": partial(routes.generate, ChatRequest, chat.begin),
+        "/tokenize": partial(routes.translate, wire.TokenizeRequest, tokens.tokenize),
+        "/detokenize": partial(routes.translate, wire.DetokenizeRequest, tokens.detokenize),
+        "/classify": routes.classify,
+    }
+    gets = {"/v1/models": routes.models, "/health": routes.health, "/metrics": routes.metrics}
+    app.add_routes([*map(web.post, posts, posts.values()), *map(web.get, gets, gets.values())])
     return app
 
 
-async def _read(request: web.Request, body_type: type[T]) -> T:
-    # This also keeps out web pages, which cannot send JSON to another origin unasked.
-    if request.content_type != "application/json":
-        raise RequestRejected("Content-Type must be application/json")
-    try:
-        return msgspec.json.decode(await request.read(), type=body_type)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestRejected(str(error)) from error
+class _Routes:
+    def __init__(self, engines: Mapping[str, Engine], loop: EngineLoop) -> None:
+        self._engines = engines
+        self._loop = loop
+        self._registry = CollectorRegistry()
+        self._registry.register(EngineCollector(engines))
+
+    async def generate(
+        self, body_type: type[S], begin: Callable[[S, Engine], Generation], request: web.Request
+    ) -> web.StreamResponse:
+        body, engine = await self._read(request, body_type)
+        generation = begin(body, engine)
+        if not body.stream:
+            await self._loop.complete(engine, generation.sequences)
+            return _reply(generation.whole())
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        with suppress(ConnectionError):  # the reader has left
+            await response.prepare(request)
+            try:
+                async with aclosing(self._loop.follow(engine, generation.sequences)) as updates:
+                    async for news in updates:
+                        await response.write(_events(generation.chunks(news)))
+                last = _events(generation.last_chunks())
+            except RequestRejected as error:
+                last = _events([wire.ErrorReply(wire.ErrorDetail(str(error), 400))])
+            await response.write_eof(last + b"data: [DONE]\n\n")
+        return response
+
+    async def classify(self, request: web.Request) -> web.Response:
+        body, engine = await self._read(request, wire.ClassifyRequest)
+        sequences = classify.to_sequences(body, engine)
+        await self._loop.complete(engine, sequences)
+        return _reply(classify.to_reply(body, engine, sequences))
+
+    async def translate(
+        self, body_type: type[B], answer: Callable[[B, Engine], object], request: web.Request
+    ) -> web.Response:
+        return _reply(answer(*await self._read(request, body_type)))
+
+    async def models(self, _: web.Request) -> web.Response:
+        cards = [
+            wire.ModelCard(name, e.context_tokens, max_in_flight=e.max_in_flight, task=e.task)
+            for name, e in self._engines.items()
+        ]
+        return _reply(wire.ModelList(cards))
+
+    async def health(self, _: web.Request) -> web.Response:
+        return web.Response()
+
+    async def metrics(self, _: web.Request) -> web.Response:
+        return web.Response(text=generate_latest(self._registry).decode())
+
+    async def _read(self, request: web.Request, body_type: type[B]) -> tuple[B, Engine]:
+        # This also keeps out web pages, which cannot send JSON to another origin unasked.
+        if request.content_type != "application/json":
+            raise RequestRejected("Content-Type must be application/json")
+        try:
+            body = msgspec.json.decode(await request.read(), type=body_type)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise RequestRejected(str(error)) from error
+        name = body.model = body.model or next(iter(self._engines))
+        if name not in self._engines:
+            raise web.HTTPNotFound(
+                text=f"no model {name} here; there is {', '.join(self._engines)}"
+            )
+        return body, self._engines[name]
 
 
-def _reply(body: msgspec.Struct, status: int = 200) -> web.Response:
+def _reply(body: object, status: int = 200) -> web.Response:
     return web.json_response(body=msgspec.json.encode(body), status=status)
+
+
+def _events(bodies: Iterable[object]) -> bytes:
+    return b"".join(b"data: %b\n\n" % msgspec.json.encode(body) for body in bodies)
+
+
+def _requiring(api_key: str) -> Middleware:
+    expected = f"Bearer {api_key}".encode(errors="surrogateescape")
+
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="surrogateescape")
+        if request.path != "/health" and not hmac.compare_digest(given, expected):
+            raise web.HTTPUnauthorized(text="this server needs its API key")
+        return await handler(request)
+
+    return check
 
 
 @web.middleware

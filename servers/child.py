@@ -23,12 +23,14 @@ def main() -> None:
     os.dup2(2, 1)
 
     from loomwork.clients.errors import JobError
+    from loomwork.orchestrator.job import LoadSettings
     from loomwork.servers.serve import serve
 
     logging.basicConfig(format="%(asctime)s %(message)s")
-    dtypes, cache_gib = json.loads(sys.argv[1])
+    settings, cache_gib = json.loads(sys.argv[1])
+    models = {name: LoadSettings(**each) for name, each in settings.items()}
     try:
-        serve(dtypes, 0, cache_gib, lambda url: print(json.dumps({"url": url}), file=reply))
+        serve(models, cache_gib, lambda url: print(json.dumps({"url": url}), file=reply))
     except JobError as error:
         print(json.dumps({"error": str(error)}), file=reply)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from loomwork.clients.errors import JobError, RunStopped
 from loomwork.clients.log import log
 from loomwork.clients.tasks import background
+from loomwork.orchestrator.job import LoadSettings
 from loomwork.servers.serve import require_local_extra
 
 # A default model judges as well as writes, and smaller ones cannot tell good from bad.
@@ -39,15 +40,16 @@ class LocalProcess:
 
     @asynccontextmanager
     async def serve(
-        self, dtypes: Mapping[str, str], cache_gib: float | None, log_file: Path
+        self, models: Mapping[str, LoadSettings], cache_gib: float | None, log_file: Path
     ) -> AsyncIterator[str]:
         require_local_extra()
-        log.info("loading models (the first use downloads them)", models=list(dtypes))
+        log.info("loading models (the first use downloads them)", models=list(models))
+        settings = {name: each.model_dump() for name, each in models.items()}
         with log_file.open("ab") as output:
             process = await asyncio.create_subprocess_exec(
                 *_RUN_MODULE,
                 "loomwork.servers.child",
-                json.dumps([dict(dtypes), cache_gib]),
+                json.dumps([settings, cache_gib]),
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=output,

@@ -10,18 +10,18 @@ from loomwork.servers.engine.core import Engine
 _Table = dict[str, tuple[str, Callable[[Engine], float]]]
 
 _GAUGES: _Table = {
-    "num_requests_running": ("Sequences in the batch.", lambda e: len(e.batcher.running)),
-    "num_requests_waiting": ("Sequences waiting for room.", lambda e: len(e.batcher.waiting)),
+    "num_requests_running": ("Sequences in the batch.", lambda e: len(e.backend.load.running)),
+    "num_requests_waiting": ("Sequences waiting for room.", lambda e: len(e.backend.load.waiting)),
     "kv_cache_usage_perc": (
         "Share of the cache that running sequences hold, from 0 to 1.",
-        lambda e: 1 - e.batcher.trie.num_available_slots / e.batcher.trie.num_slots,
+        lambda e: e.backend.load.cache_usage,
     ),
 }
 _COUNTERS: _Table = {
-    "prefix_cache_queries": ("Prompt tokens.", lambda e: e.batcher.num_prompt_tokens),
+    "prefix_cache_queries": ("Prompt tokens.", lambda e: e.backend.load.num_prompt_tokens),
     "prefix_cache_hits": (
         "Prompt tokens that were cached, or shared with another request.",
-        lambda e: e.batcher.num_shared_prompt_tokens,
+        lambda e: e.backend.load.num_shared_prompt_tokens,
     ),
     "generation_tokens": ("Tokens sampled.", lambda e: e.num_generated_tokens),
 }

@@ -1,7 +1,8 @@
-"""Loads models and serves them on loopback: the body of `loomwork serve` and of a run's process."""
+"""Loads models and serves them: the body of `loomwork serve` and of a run's process."""
 
 import asyncio
 import importlib.util
+import ipaddress
 import os
 import signal
 import socket
@@ -14,8 +15,7 @@ from aiohttp import web
 
 from loomwork.clients.errors import JobError
 from loomwork.clients.log import log
-
-_HOST = "127.0.0.1"
+from loomwork.orchestrator.job import API_KEY_VARIABLE, LoadSettings
 
 
 def require_local_extra() -> None:
@@ -28,36 +28,54 @@ def require_local_extra() -> None:
 
 
 def serve(
-    dtypes: Mapping[str, str], port: int, cache_gib: float | None, on_ready: Callable[[str], None]
+    models: Mapping[str, LoadSettings],
+    cache_gib: float | None,
+    on_ready: Callable[[str], None],
+    host: str = "127.0.0.1",
+    port: int = 0,
+    api_key: str = "",
 ) -> None:
-    """Serve each model in its dtype until SIGINT or SIGTERM. Port 0 takes a free one."""
+    """Serve the models until SIGINT or SIGTERM. Port 0 takes a free one."""
     require_local_extra()
     # The tokenizers' thread pool would take cores from the engine.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # Huge pages for torch's large tensors, which spares the cache most of its page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    with socket.socket() as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            listener.bind((_HOST, port))  # before the slow part, so that a taken port fails at once
-        except OSError as error:
-            raise JobError(f"cannot listen on port {port}: {error.strerror}") from error
-
+    # Before the slow part, so that a taken port fails at once.
+    with _bind(host, port, is_guarded=bool(api_key)) as listener:
         from loomwork.servers.app import create_app
         from loomwork.servers.engine.core import load_engines
         from loomwork.servers.engine.loop import EngineLoop
 
-        engines = load_engines(dtypes, cache_gib)
+        engines = load_engines(models, cache_gib)
         for name, engine in engines.items():
-            log.info("loaded", model=name, on=engine.description, context=engine.context_tokens)
+            facts = {"context": engine.context_tokens, "shares_prefixes": engine.is_on_the_trie}
+            log.info("loaded", model=name, on=engine.description, **facts)
         loop = EngineLoop(engines.values())
         for signum in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signum, lambda *_: loop.stop())
         # The engines stay on the thread that loaded them. A second one that used torch would get
         # its own OpenMP team, and with more threads than cores OpenMP sleeps between operations.
-        with _listening(create_app(engines, loop), listener):
-            on_ready(f"http://{_HOST}:{listener.getsockname()[1]}")
+        with _listening(create_app(engines, loop, api_key), listener):
+            address, port = listener.getsockname()[:2]
+            on_ready(f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}")
             loop.run()
+
+
+@contextmanager
+def _bind(host: str, port: int, is_guarded: bool) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            address = socket.getaddrinfo(host, port, listener.family)[0][4]
+            if not (is_guarded or ipaddress.ip_address(address[0]).is_loopback):
+                raise JobError(
+                    f"other machines could reach {host}, so put a key in {API_KEY_VARIABLE} first"
+                )
+            listener.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise JobError(f"cannot listen on port {port} of {host}: {error}") from error
+        yield listener
 
 
 @contextmanager

@@ -8,8 +8,10 @@ import urllib.request
 import pytest
 from hypothesis import settings
 
-from tests.support.helpers import MODEL, serving, wait_until
-from tests.support.toy_server import ToyServer
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.helpers import MODEL, serving, wait_until  # noqa: E402
+from tests.support.toy_server import ToyServer  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

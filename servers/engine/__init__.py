@@ -1,5 +1,6 @@
 """The local inference engine.
 
-`trie`, `batcher` and `partition` decide what to compute and touch no tensors. `runner`, with
-`attention` and `sampler`, owns the device. `core` joins them, and `loop` runs them on a thread.
+`core` steps one model through a back end, and `loop` does that for every model on one thread.
+For the `tree` back end, `trie`, `batcher` and `partition` decide what to compute and touch no
+tensors. `plain` is the back end for the models that `architectures` does not vouch for.
 """

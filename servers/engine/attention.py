@@ -1,7 +1,7 @@
-"""Attention over the token trie's cache, registered with transformers as an attention function.
+"""Attention over the token trie's cache, for one step of every layer.
 
-Index tensors are built once for a step and serve every layer. A "row" is one token's data for one
-key-value head; the query heads that share that head are folded into the matrix product.
+A "row" is one token's data for one key-value head; the query heads that share that head are
+folded into the matrix product.
 """
 
 from dataclasses import dataclass
@@ -11,123 +11,153 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AttentionInterface
 
+from loomwork.servers.engine.exponentials import LOG2_E, exponentiate_
+from loomwork.servers.engine.lanes import Relay
 from loomwork.servers.engine.partition import Layout, Part, bucket
 
-ATTENTION_NAME = "loomwork_tree"
 _NEVER = 2**30  # the position of a padding key
 # Finite, so that a query which can see none of a part's keys gets weight 0 there instead of NaN.
 _MASKED = -1e30
-_KEY_ALIGNMENT = 8  # fewer distinct shapes, for the matmul library's kernel cache
+_KEY_ALIGNMENT = 16  # whole vectors for the reductions, and fewer shapes for the matmul library
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a layer turns a query and a key into a score."""
+
+    scaling: float
+    window: int | None = None
+    softcap: float | None = None
+    in_float32: bool = False
+
+
+class TreeAttention:
+    """Each layer's cache is [slots, key heads and then value heads, head size]."""
+
+    def __init__(
+        self, layout: Layout, caches: list[Tensor], max_bucket_cost: int, relay: Relay
+    ) -> None:
+        self._relay = relay
+        self._layout = layout
+        self._caches = caches
+        self._max_bucket_cost = max_bucket_cost
+        self._plans: dict[object, _Plan] = {}
+
+    def __call__(self, layer: int, queries: Tensor, keys_values: Tensor, how: Scoring) -> Tensor:
+        """Takes [tokens, heads, head size], and returns [tokens, heads * head size]."""
+        cache = self._caches[layer]
+        num_heads, size = cache.shape[1] // 2, cache.shape[2]
+        group = queries.shape[1] // num_heads
+        key = cache.device, num_heads, group, how.window
+        if not (plan := self._plans.get(key)):
+            plan = self._plans[key] = _Plan(self._layout, self._max_bucket_cost, *key)
+        _widened(cache).index_copy_(0, plan.slots, _widened(keys_values))
+        self._relay.pass_on(layer)
+        keys = cache.view(-1, size)
+        values = keys[num_heads:]
+        rows = queries.reshape(-1, group * size)
+
+        outputs, log_masses = cache.new_empty(plan.num_rows, group * size), []
+        for each in plan.buckets:
+            batch, num_keys = each.batch_size, each.num_keys
+            own_queries = rows.index_select(0, each.query_rows).view(batch, -1, size)
+            own_keys = keys.index_select(0, each.key_rows).view(batch, num_keys, size)
+            if how.in_float32:
+                own_queries, own_keys = own_queries.float(), own_keys.float()
+            scores = torch.bmm(own_queries, own_keys.mT).float()
+            if how.softcap:
+                scores.mul_(how.scaling / how.softcap).tanh_()
+            by_part = scores.view(len(each.mask), num_heads, -1)
+            torch.add(each.mask, by_part, alpha=(how.softcap or how.scaling) * LOG2_E, out=by_part)
+            sums, log_mass = exponentiate_(scores)
+            torch.bmm(
+                scores.mul_(sums.reciprocal_()).to(cache.dtype),
+                values.index_select(0, each.key_rows).view(batch, num_keys, size),
+                out=outputs[each.output_rows].view(batch, -1, size),
+            )
+            log_masses.append(log_mass.view(-1, group))
+        return plan.merge(outputs, log_masses).view(len(queries), -1)
 
 
 @dataclass
 class _Bucket:
-    query_rows: slice
+    batch_size: int  # parts times heads
+    num_keys: int
+    query_rows: Tensor
     key_rows: Tensor
-    distance: Tensor  # [parts, queries, 1, keys]: the query's position less the key's
-    masks: dict[int | None, Tensor]
-
-    def mask(self, window: int | None) -> Tensor:
-        if window not in self.masks:
-            is_hidden = (self.distance < 0) | (self.distance >= (window or _NEVER))
-            self.masks[window] = is_hidden * _MASKED
-        return self.masks[window]
+    output_rows: slice
+    mask: Tensor  # [parts, 1, queries * group * keys]
 
 
-class TreeAttention:
-    """One step's attention. `cache` is [layers, keys and values, kv heads, slots, head size]."""
+class _Plan:
+    """Index tensors and masks, built once for all layers of one device, shape and window."""
 
-    def __init__(self, layout: Layout, cache: Tensor, max_bucket_cost: int) -> None:
-        self._cache = cache
-        num_heads, num_slots = cache.shape[2:4]
-        heads = np.arange(num_heads)
+    def __init__(
+        self,
+        layout: Layout,
+        max_bucket_cost: int,
+        device: torch.device,
+        num_heads: int,
+        group: int,
+        window: int | None,
+    ) -> None:
+        def tensor(array: NDArray[Any]) -> Tensor:
+            return torch.from_numpy(array).to(device)
+
+        heads = np.arange(num_heads)[:, None]
         positions = np.array(layout.positions, dtype=np.int32)
-        self._slots = self._tensor(np.array(layout.slots))
-        self._num_levels = 1 + max(part.level for part in layout.parts)
+        parts = layout.parts_within(window)
+        self.slots = tensor(np.array(layout.slots))
+        self.buckets: list[_Bucket] = []
+        self.num_rows = 0
         # Where each query's output for each level lies among the buckets' rows; -1 for none.
-        sources = np.full((self._num_levels, len(positions), num_heads), -1)
-        query_rows, self._buckets, num_rows = [], [], 0
-        for parts in bucket(layout.parts, max_bucket_cost):
-            queries, slots, key_positions = _pad(parts)
-            rows = num_rows + np.arange(num_heads * queries.size).reshape(-1, *queries.shape)
-            for i, part in enumerate(parts):
-                own = rows[:, i, : len(part.queries)]
-                sources[part.level, part.queries.start : part.queries.stop] = own.T
-            query_rows.append((queries * num_heads + heads[:, None, None]).ravel())
-            query_positions = self._tensor(positions[queries])[:, :, None, None]
-            self._buckets.append(
+        sources = np.full((1 + max(part.level for part in parts), len(positions), num_heads), -1)
+        for members in bucket(parts, max_bucket_cost):
+            queries, slots, key_positions = _pad(members)
+            query_rows = queries[:, None] * num_heads + heads
+            rows = self.num_rows + np.arange(query_rows.size).reshape(query_rows.shape)
+            levels = np.array([part.level for part in members])[:, None]
+            sources[levels, queries] = rows.transpose(0, 2, 1)  # padding repeats a query exactly
+            distance = tensor(positions[queries])[:, :, None] - tensor(key_positions)[:, None]
+            mask = ((distance < 0) | (distance >= (window or _NEVER))) * _MASKED
+            self.buckets.append(
                 _Bucket(
-                    slice(num_rows, num_rows + rows.size),
-                    self._tensor((slots + heads[:, None, None] * num_slots).ravel()),
-                    query_positions - self._tensor(key_positions)[:, None, None, :],
-                    {},
+                    len(members) * num_heads,
+                    slots.shape[1],
+                    tensor(query_rows.ravel()),
+                    tensor((slots[:, None] * (2 * num_heads) + heads).ravel()),
+                    slice(self.num_rows, self.num_rows + rows.size),
+                    mask[:, :, None].expand(-1, -1, group, -1).reshape(len(members), 1, -1),
                 )
             )
-            num_rows += rows.size
-        self._query_rows = self._tensor(np.concatenate(query_rows))
-        self._sources = self._tensor(sources.clip(min=0).ravel())
-        self._is_absent = self._tensor((sources < 0).reshape(self._num_levels, -1, 1, 1))
+            self.num_rows += rows.size
+        # Each query's parts come first, so that the deepest levels of the trie cost no merge.
+        sources = -np.sort(-sources.reshape(len(sources), -1), axis=0)
+        sources = sources[(sources >= 0).any(axis=1)]
+        self._num_levels = len(sources)
+        self._sources = tensor(sources.clip(min=0).ravel())
+        self._absence = tensor(np.where(sources < 0, -np.inf, 0).astype(np.float32))[:, :, None]
 
-    def __call__(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scaling: float,
-        window: int | None,
-        softcap: float | None,
-    ) -> Tensor:
-        """Takes [heads, tokens, head size] and returns [tokens, heads, head size]."""
-        keys, values = self._cache[layer]
-        keys.index_copy_(1, self._slots, key.to(keys.dtype))
-        values.index_copy_(1, self._slots, value.to(values.dtype))
-        num_heads, num_tokens, size = key.shape
-        group = len(query) // num_heads
-        keys, values = keys.view(-1, size), values.view(-1, size)
-        queries = query.transpose(0, 1).reshape(-1, group * size).index_select(0, self._query_rows)
-        # Scores are float32, as in fused kernels: in some models they are too large for bfloat16.
-        queries = queries.float().mul_(scaling)
+    def merge(self, outputs: Tensor, log_masses: list[Tensor]) -> Tensor:
+        """Each query's mean of its parts' outputs, weighted by their masses."""
+        outputs = outputs.index_select(0, self._sources)
+        if self._num_levels == 1:
+            return outputs
+        masses = torch.cat(log_masses).index_select(0, self._sources)
+        masses = masses.view(self._num_levels, -1, masses.shape[1]).add_(self._absence)
+        masses = masses.sub_(masses.amax(0)).exp2_()
+        shares = masses.div_(masses.sum(0)).to(outputs.dtype)[..., None]
+        levels = outputs.view(*masses.shape, -1)
+        merged = levels[0].mul_(shares[0])
+        for level in range(1, self._num_levels):
+            merged.addcmul_(levels[level], shares[level])
+        return merged
 
-        outputs = values.new_empty(len(queries), group, size)
-        log_masses = torch.empty(len(queries), group, 1, device=queries.device)
-        for each in self._buckets:
-            num_parts, num_queries, _, num_keys = each.distance.shape
-            batch = num_heads * num_parts
-            scores = torch.bmm(
-                queries[each.query_rows].view(batch, -1, size),
-                keys.index_select(0, each.key_rows).float().view(batch, -1, size).mT,
-            )
-            if softcap:
-                scores.div_(softcap).tanh_().mul_(softcap)
-            by_query = scores.view(num_heads, num_parts, num_queries, group, num_keys)
-            by_query += each.mask(window)
-            weights = scores.softmax(-1)
-            torch.bmm(
-                weights.to(values.dtype),
-                values.index_select(0, each.key_rows).view(batch, -1, size),
-                out=outputs[each.query_rows].view(batch, -1, size),
-            )
-            if self._num_levels > 1:
-                # The log-sum-exp of the scores, without taking every exponential again.
-                log_mass = scores.amax(-1) - weights.amax(-1).log_()
-                log_masses[each.query_rows] = log_mass.view(-1, group, 1)
 
-        merged: Tensor = outputs.index_select(0, self._sources)
-        if self._num_levels > 1:
-            log_masses = log_masses.index_select(0, self._sources)
-            log_masses = log_masses.view(self._num_levels, -1, group, 1)
-            shares = log_masses.masked_fill_(self._is_absent, -torch.inf).softmax(0)
-            levels = merged.view(self._num_levels, -1, group, size)
-            merged = levels[0] * shares[0]
-            for level in range(1, self._num_levels):
-                merged.addcmul_(levels[level], shares[level])
-        return merged.to(values.dtype).view(num_tokens, -1, size)
-
-    def _tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self._cache.device)
+def _widened(heads: Tensor) -> Tensor:
+    """The same bytes in fewer elements, since an indexed copy moves one element at a time."""
+    return heads if heads.shape[-1] % 8 else heads.view(torch.complex128)
 
 
 def _pad(parts: list[Part]) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int32]]:
@@ -144,26 +174,3 @@ def _pad(parts: list[Part]) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArr
     slots = np.array([p.slots + p.slots[:1] * (len(offsets) - len(p.slots)) for p in parts])
     key_positions = np.where(offsets < num_keys, first_positions + offsets, _NEVER)
     return queries, slots, key_positions.astype(np.int32)
-
-
-def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    tree_attention: TreeAttention,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **_: object,
-) -> tuple[Tensor, None]:
-    scaling = scaling or query.shape[-1] ** -0.5
-    output = tree_attention(
-        module.layer_idx, query[0], key[0], value[0], scaling, sliding_window, softcap
-    )
-    return output[None], None
-
-
-AttentionInterface.register(ATTENTION_NAME, _attend)

@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from loomwork.servers.engine.sequence import Sequence
 from loomwork.servers.engine.trie import TokenTrie, TrieNode
 
+# Each takes a whole row of logits, which in a large vocabulary is more than its activations.
+_MAX_SCORED_TOKENS = 256
+# A request may allow far more tokens than it will write.
+_MAX_RESERVED_TOKENS = 256
+
 
 @dataclass
 class Batch:
@@ -13,43 +18,64 @@ class Batch:
     spans: dict[TrieNode, range]
     # The sequences that get a token, each from the logits at the end of a node.
     tips: dict[Sequence, TrieNode]
+    # The sequences whose prompts are being scored, which need the logits all along a span.
+    scored: dict[Sequence, TrieNode]
 
 
 class Batcher:
-    """A sequence is admitted with slots reserved for its whole output, so it is never preempted."""
+    """A sequence is admitted with slots reserved for its next tokens.
 
-    def __init__(self, num_slots: int, max_sequences: int, max_step_tokens: int) -> None:
+    If it uses them up and no more are spare, it waits again, at the front. So each admission
+    brings it nearer to its end.
+    """
+
+    def __init__(self, num_slots: int, max_sequences: int, window: int | None = None) -> None:
+        """`window` is how far back any layer looks, if there is a limit."""
         self.trie = TokenTrie(num_slots)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, TrieNode] = {}
         self.num_prompt_tokens = 0
         self.num_shared_prompt_tokens = 0
         self._max_sequences = max_sequences
-        self._max_step_tokens = max_step_tokens
+        self._reserved: dict[Sequence, int] = {}
         self._num_reserved_slots = 0
+        # A ring holds the window, and as much again for the tokens being computed.
+        self._window = window if window and 2 * window <= num_slots else None
+
+    @property
+    def max_sequence_tokens(self) -> int | None:
+        return None if self._window else self.trie.num_slots
 
     def add(self, sequence: Sequence) -> None:
-        assert len(sequence.prompt) + sequence.max_tokens - 1 <= self.trie.num_slots
+        assert self._window or _final_length(sequence) <= self.trie.num_slots
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence, finished or not. What it computed stays cached."""
         self.waiting.pop(sequence, None)
         if tip := self.running.pop(sequence, None):
-            self._num_reserved_slots -= _num_slots_to_come(sequence, tip)
+            self._num_reserved_slots -= self._reserved.pop(sequence)
             self.trie.release(tip)
 
-    def plan(self) -> Batch:
-        """Every decoding sequence gets its token; prompts fill the step in order of arrival."""
+    def plan(self, room: int) -> Batch:
+        """Every decoding sequence gets its token; prompts fill the room in order of arrival."""
         self._admit()
-        batch = Batch({}, {})
-        room = self._max_step_tokens
+        batch = Batch({}, {}, {})
+        room_to_score = _MAX_SCORED_TOKENS
         for sequence in sorted(self.running, key=lambda sequence: not sequence.picks):
             tip = self.running[sequence]
+            is_scored = sequence.scores_prompt and not sequence.picks
             for node, span in _work_for(tip):
-                if node not in batch.spans and room:
-                    batch.spans[node] = span[:room]
-                    room -= len(batch.spans[node])
+                if node.ring and self._window:
+                    span = span[: self._window]
+                if node not in batch.spans and (span := span[:room]):
+                    if is_scored:
+                        if not (span := span[:room_to_score]):
+                            break
+                        room_to_score -= len(span)
+                        batch.scored[sequence] = node
+                    batch.spans[node] = span
+                    room -= len(span)
             if tip in batch.spans and batch.spans[tip].stop == len(tip.tokens):
                 batch.tips[sequence] = tip
         return batch
@@ -61,31 +87,63 @@ class Batcher:
         for sequence, tip in batch.tips.items():
             if sequence.finish_reason:
                 self.remove(sequence)
-            else:
-                self._num_reserved_slots -= 1
+            elif tip.ring or self._take_reserved_slot(sequence, tip):
                 self.running[sequence] = self.trie.extend(tip, [sequence.picks[-1].token_id])
+            else:
+                self.remove(sequence)
+                self.waiting[sequence] = None
+                self.waiting.move_to_end(sequence, last=False)
+
+    @property
+    def _num_spare_slots(self) -> int:
+        return self.trie.num_available_slots - self._num_reserved_slots
+
+    def _reserve(self, sequence: Sequence, count: int) -> None:
+        self._reserved[sequence] = self._reserved.get(sequence, 0) + count
+        self._num_reserved_slots += count
+
+    def _take_reserved_slot(self, sequence: Sequence, tip: TrieNode) -> bool:
+        if not self._reserved[sequence]:
+            self._reserve(sequence, min(_num_to_reserve(sequence, tip.end), self._num_spare_slots))
+        if has_slot := self._reserved[sequence] > 0:
+            self._reserve(sequence, -1)
+        return has_slot
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._max_sequences:
             sequence = next(iter(self.waiting))
-            tip = self.trie.hold(sequence.prompt)
+            tokens = sequence.prompt + sequence.output
+            num_private = self._num_private_slots(sequence)
+            num_reserved = 0 if num_private else _num_to_reserve(sequence, len(tokens))
+            tip = self.trie.root if num_private else self.trie.hold(tokens)
             num_shared = tip.end
-            num_spare = self.trie.num_available_slots - self._num_reserved_slots
-            if _num_slots_to_come(sequence, tip) > num_spare:
+            if (num_private or len(tokens) - num_shared + num_reserved) > self._num_spare_slots:
                 self.trie.release(tip)
                 return
-            if num_shared < len(sequence.prompt):
-                tip = self.trie.extend(tip, sequence.prompt[num_shared:])
+            if num_private:
+                tip = self.trie.hold_privately(num_private)
+            if num_shared < len(tokens):
+                tip = self.trie.extend(tip, tokens[num_shared:])
             del self.waiting[sequence]
             self.running[sequence] = tip
-            self._num_reserved_slots += _num_slots_to_come(sequence, tip)
-            self.num_prompt_tokens += len(sequence.prompt)
+            self._reserve(sequence, num_reserved)
+            self.num_prompt_tokens += len(tokens)
             self.num_shared_prompt_tokens += num_shared
 
+    def _num_private_slots(self, sequence: Sequence) -> int:
+        """0 for a sequence that shares the trie, as any should whose prompt is worth sharing."""
+        length = _final_length(sequence)
+        ring = min(length, 2 * self._window) if self._window else length
+        outgrows_ring = sequence.max_tokens > ring or length > self.trie.num_slots
+        return ring if outgrows_ring or sequence.scores_prompt else 0
 
-def _num_slots_to_come(sequence: Sequence, tip: TrieNode) -> int:
-    # The last token is sampled and never computed.
-    return len(sequence.prompt) + sequence.max_tokens - 1 - tip.end
+
+def _final_length(sequence: Sequence) -> int:
+    return len(sequence.prompt) + sequence.max_tokens - 1  # the last token is never computed
+
+
+def _num_to_reserve(sequence: Sequence, length: int) -> int:
+    return min(_final_length(sequence) - length, _MAX_RESERVED_TOKENS)
 
 
 def _work_for(tip: TrieNode) -> list[tuple[TrieNode, range]]:

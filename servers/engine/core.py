@@ -1,53 +1,118 @@
-"""One served model: its tokenizer, batcher and runner, advanced a step at a time."""
+"""One served model: its tokenizer and back end, advanced a step at a time."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from functools import cache
+
+import torch
+from torch import Tensor
 
 from loomwork.clients.errors import JobError
-from loomwork.servers.engine import loading
-from loomwork.servers.engine.batcher import Batcher
-from loomwork.servers.engine.hardware import Hardware, detect
-from loomwork.servers.engine.runner import Runner
-from loomwork.servers.engine.sequence import Sequence
+from loomwork.clients.log import log
+from loomwork.orchestrator.job import LoadSettings
+from loomwork.servers.engine.architectures import context_length
+from loomwork.servers.engine.backend import Backend, CacheBudget
+from loomwork.servers.engine.hardware import Hardware, default_cache_bytes, detect, is_out_of_memory
+from loomwork.servers.engine.loading import LoadedModel, load
+from loomwork.servers.engine.plain import PlainBackend
+from loomwork.servers.engine.sampler import pick_tokens
+from loomwork.servers.engine.sequence import Outcome, Sequence
+from loomwork.servers.engine.tree import TreeBackend
+
+# Advice to clients: with more sequences in flight, their searches would not fit the cache.
+_SLOTS_PER_SEQUENCE = 80
+_MIN_IN_FLIGHT = 32
+_REGROWTH = 1 / 32  # of the room in a step, after each one that fits in memory
 
 
 class Engine:
-    def __init__(self, model: Any, tokenizer: Any, hardware: Hardware, cache_bytes: int) -> None:
-        eos_token_ids = loading.eos_token_ids(model, tokenizer)
-        self._eos_token_ids = frozenset(eos_token_ids)
-        self._runner = Runner(model, eos_token_ids, hardware, cache_bytes)
-        self.batcher = Batcher(
-            self._runner.num_slots, hardware.max_sequences, hardware.max_step_tokens
+    @torch.inference_mode()
+    def __init__(self, model: LoadedModel, hardware: Hardware, budget: CacheBudget) -> None:
+        self.backend: Backend = (
+            TreeBackend(model.on_the_trie, model.device, hardware, budget)
+            if model.on_the_trie
+            else PlainBackend(model, hardware, budget)
         )
-        self.tokenizer = tokenizer
-        self.vocab_size: int = model.config.vocab_size
+        self.task = model.task
+        self.config = model.network.config
+        self.tokenizer = model.tokenizer
+        self.vocab_size = model.vocab_size
+        self.is_on_the_trie = model.on_the_trie is not None
         # Whatever fits the context also fits the cache, so every accepted request can finish.
-        self.context_tokens = min(loading.context_length(model.config), self._runner.num_slots)
-        self.max_in_flight = hardware.max_in_flight
-        self.description = f"{hardware.device.type}, {str(model.dtype).removeprefix('torch.')}"
+        context_tokens = context_length(self.config, self.tokenizer)
+        self.context_tokens = min(
+            context_tokens, self.backend.max_sequence_tokens or context_tokens
+        )
+        is_cut = self.context_tokens < context_tokens
+        self.context_hint = " (all that its cache holds: raise cache_gib)" if is_cut else ""
+        fitting = max(_MIN_IN_FLIGHT, self.backend.num_slots // _SLOTS_PER_SEQUENCE)
+        self.max_in_flight = min(hardware.max_sequences, fitting)
+        self.description = f"{model.device}, {str(model.network.dtype).removeprefix('torch.')}"
         self.num_generated_tokens = 0
+        self._eos_token_ids = model.eos_token_ids
+        self._room = self._max_room = hardware.max_step_tokens
 
     @property
     def has_work(self) -> bool:
-        return bool(self.batcher.waiting or self.batcher.running)
+        load = self.backend.load
+        return bool(load.waiting or load.running)
 
+    def room_after(self, prompt: list[int]) -> int:
+        """The most tokens that can be written. Below 1, the prompt itself is too long."""
+        if self.task == "causal" or len(prompt) > self.context_tokens:
+            return self.context_tokens - len(prompt)
+        return min(self.context_tokens, self.backend.num_slots - len(prompt) + 1)
+
+    @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Compute one batch, and return the sequences that it finished."""
-        batch = self.batcher.plan()
-        for sequence, pick in zip(batch.tips, self._runner.run(batch), strict=True):
-            if math.isnan(pick.logprob):
-                # It has spread to cached tokens that other requests share.
-                raise JobError(f"the model gave NaN on {self.description}; use a wider dtype")
-            sequence.append(pick, pick.token_id in self._eos_token_ids)
-        self.batcher.complete(batch)
-        self.num_generated_tokens += len(batch.tips)
-        return [sequence for sequence in batch.tips if sequence.finish_reason]
+        """Compute one batch, and return the sequences that got a token, finished or failed."""
+        try:
+            advanced = self.backend.step(self._room, self._decide)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return self._shrink()
+        self._room = min(self._max_room, math.ceil(self._room * (1 + _REGROWTH)))
+        if self.task != "classifier":
+            self.num_generated_tokens += len(advanced)
+        return advanced
+
+    def _decide(self, logits: Tensor, rows: dict[Sequence, int]) -> dict[Sequence, Outcome]:
+        if self.task == "classifier":
+            values = logits.tolist()
+            self._refuse_nan(sum(map(sum, values)))
+            return {sequence: values[row] for sequence, row in rows.items()}
+        picks = pick_tokens(logits, list(rows.values()), list(rows), self._eos_token_ids)
+        self._refuse_nan(sum(pick.logprob for pick in picks))
+        return dict(zip(rows, picks, strict=True))
+
+    def _refuse_nan(self, value: float) -> None:
+        if math.isnan(value):  # it has spread to cached tokens that other requests share
+            raise JobError(f"the model gave NaN on {self.description}; use a wider dtype")
+
+    def _shrink(self) -> list[Sequence]:
+        """Halve the step, or if it is as small as it can be, fail the one sequence in it."""
+        if self._room > 1:
+            self._room //= 2
+            log.warning("out of memory, so steps are smaller for a while", tokens=self._room)
+            return []
+        sequence = self.backend.oldest()
+        self.backend.remove(sequence)
+        sequence.error = (
+            f"there is not enough memory to compute a prompt of {len(sequence.prompt)} tokens, "
+            "even alone: shorten it, or give the cache less"
+        )
+        self._room = self._max_room
+        return [sequence]
 
 
-def load_engines(dtypes: Mapping[str, str], cache_gib: float | None) -> dict[str, Engine]:
-    """An engine for each model name, each with a cache of `cache_gib`."""
+def load_engines(models: Mapping[str, LoadSettings], cache_gib: float | None) -> dict[str, Engine]:
+    """An engine for each model name, each with a cache of `cache_gib` on each of its devices."""
     hardware = detect()
-    loaded = {name: loading.load(name, dtype, hardware) for name, dtype in dtypes.items()}
-    cache_bytes = int(cache_gib * 2**30) if cache_gib else hardware.default_cache_bytes(len(loaded))
-    return {name: Engine(*parts, hardware, cache_bytes) for name, parts in loaded.items()}
+    loaded = {name: load(name, settings, hardware) for name, settings in models.items()}
+
+    @cache  # the first model's cache must not shrink the budget of the next
+    def budget(device: torch.device) -> int:
+        return int(cache_gib * 2**30) if cache_gib else default_cache_bytes(device, len(loaded))
+
+    return {name: Engine(model, hardware, budget) for name, model in loaded.items()}

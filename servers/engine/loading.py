@@ -1,67 +1,135 @@
-"""Loads stock transformers models, and refuses those that the engine would compute wrongly."""
+"""Loads a model through transformers, and readies the fastest forward pass that is exact for it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import importlib.util
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+import transformers
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from loomwork.clients.errors import JobError
-from loomwork.servers.engine.attention import ATTENTION_NAME
+from loomwork.clients.wire import Task
+from loomwork.orchestrator.job import LoadSettings
+from loomwork.servers.engine.architectures import PADDED, runs_on_the_trie, task_of
+from loomwork.servers.engine.forward import ATTENTION_NAME, Forward, stock_forward
+from loomwork.servers.engine.fused import FusedForward, can_fuse
 from loomwork.servers.engine.hardware import Hardware
+from loomwork.servers.engine.linear import replace_linear_layers
 
-# Each of these mixes tokens only through the attention function, and hands it its window and cap.
-# The tests compare every one with a plain forward pass.
-ARCHITECTURES = (
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "gpt2",
-    "gpt_neox",
-    "llama",
-    "mistral",
-    "phi",
-    "phi3",
-    "qwen2",
-    "qwen3",
-)
+_AUTO_CLASSES = {
+    "causal": "AutoModelForCausalLM",
+    "encoder-decoder": "AutoModelForSeq2SeqLM",
+    "classifier": "AutoModelForSequenceClassification",
+}
 
 
-def load(name: str, dtype: str, hardware: Hardware) -> tuple[Any, Any]:
-    """The model and its tokenizer. Code that ships with a model is never run."""
-    with _blaming(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.model_type not in ARCHITECTURES or getattr(
-        config, "use_bidirectional_attention", False
+@dataclass(frozen=True)
+class LoadedModel:
+    network: Any
+    tokenizer: Any
+    task: Task
+    on_the_trie: Forward | None  # None for a model that must take the plain path
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go. Layers that are offloaded have no device, and fetch their own."""
+        device: torch.device = self.network.device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.network.config.get_text_config().vocab_size)
+
+    @property
+    def eos_token_ids(self) -> list[int]:
+        if self.task == "classifier":
+            return []
+        configured = self.network.generation_config.eos_token_id
+        listed = configured if isinstance(configured, list) else [configured]
+        return sorted({*listed, self.tokenizer.eos_token_id}.intersection(range(self.vocab_size)))
+
+
+def load(name: str, settings: LoadSettings, hardware: Hardware) -> LoadedModel:
+    """`name` is a model or a PEFT adapter, on the hub or in a folder."""
+    try:
+        return _load(name, settings, hardware)
+    except Exception as error:  # the hub, safetensors and torch share no narrower type
+        cause = str(error)
+        if "trust_remote_code" in cause:
+            cause = "it needs code of its own. If you trust that code, set trust_remote_code"
+        raise JobError(f"cannot load the model {name}: {cause}") from error
+
+
+def _load(name: str, settings: LoadSettings, hardware: Hardware) -> LoadedModel:
+    trust = settings.trust_remote_code
+    adapter = None
+    if find_adapter_config_file(name):
+        _require("peft", "an adapter")
+        from loomwork.servers.engine.adapters import Adapter
+
+        adapter = Adapter(name)
+    base = adapter.base if adapter else name
+    config = AutoConfig.from_pretrained(base, trust_remote_code=trust)
+    tokenizer = _load_tokenizer(adapter.tokenizer if adapter else name, trust)
+    if adapter:
+        adapter.configure(config, tokenizer)
+    task, is_on_the_trie = task_of(config), runs_on_the_trie(config)
+    options = _placement(config, settings, hardware)
+    if is_on_the_trie:
+        options["attn_implementation"] = ATTENTION_NAME
+    network, report = getattr(transformers, _AUTO_CLASSES[task]).from_pretrained(
+        base, config=config, trust_remote_code=trust, output_loading_info=True, **options
+    )
+    missing = [key for key in report["missing_keys"] if not (adapter and adapter.supplies(key))]
+    if missing:
+        raise ValueError(f"it is not a whole {task} model: it has no weights for {min(missing)}")
+    if task == "causal" and any(
+        name.endswith("ForMaskedLM") for name in config.architectures or ()
     ):
-        raise JobError(
-            f"the local process cannot run {name}, a {config.model_type} model. It runs the causal "
-            f"forms of {', '.join(ARCHITECTURES)}; for others, start vLLM and pass --server"
-        )
-    with _blaming(name):
-        tokenizer = _load_tokenizer(name)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=_auto_dtype(config, hardware) if dtype == "auto" else getattr(torch, dtype),
-            attn_implementation=ATTENTION_NAME,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise JobError(f"{name} is not a whole language model: it has no weights for {missing[0]}")
-    with _blaming(name):
-        model.to(hardware.device).eval().requires_grad_(False)
-    if hardware.device.type == "cpu" and model.dtype == hardware.fast_dtype == torch.bfloat16:
-        _pack_linear_layers(model)
-    return model, tokenizer
+        raise ValueError("it is a masked language model, which can neither write nor classify")
+    if "device_map" not in options:
+        network.to(hardware.device)
+    places = set(getattr(network, "hf_device_map", {}).values())
+    is_whole = len(places) < 2 and "disk" not in places
+    if adapter:
+        network = adapter.apply(network, is_whole and not getattr(network, "is_quantized", False))
+    network.eval().requires_grad_(False)
+
+    forward = stock_forward(network, task == "classifier") if is_on_the_trie else None
+    if is_whole and is_on_the_trie and can_fuse(network):
+        head = network.score if task == "classifier" else network.lm_head
+        forward = FusedForward(network, head, hardware)
+    elif is_whole and (is_on_the_trie or config.model_type in PADDED):
+        replace_linear_layers(network, hardware)
+    return LoadedModel(network, tokenizer, task, forward)
 
 
-def _load_tokenizer(name: str) -> Any:
+def _placement(config: Any, settings: LoadSettings, hardware: Hardware) -> dict[str, Any]:
+    """The arguments of `from_pretrained` that say where the weights go, and in what form."""
+    dtype = hardware.fast_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    overflows_float16 = config.model_type.startswith(("gemma", "t5"))
+    if settings.dtype == "auto" and dtype == torch.float16 and overflows_float16:
+        dtype = torch.float32
+    options: dict[str, Any] = {"dtype": dtype}
+    if settings.quantize:
+        _require("bitsandbytes", "quantize")
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_8bit=settings.quantize == "8bit",
+            load_in_4bit=settings.quantize == "4bit",
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=dtype,
+        )
+    if settings.device_map or settings.quantize or hasattr(config, "quantization_config"):
+        _require("accelerate", "device_map or quantised weights")
+        options["device_map"] = settings.device_map or {"": hardware.device}
+    return options
+
+
+def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     tokenizer: Any = AutoTokenizer.from_pretrained(
-        name, trust_remote_code=False, mistral_format=False
+        name, trust_remote_code=trust_remote_code, mistral_format=False
     )
     # A tokenizer is saved with whatever truncation and padding its last call asked for.
     tokenizer.backend_tokenizer.no_truncation()
@@ -71,51 +139,6 @@ def _load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def _auto_dtype(config: Any, hardware: Hardware) -> torch.dtype:
-    if hardware.fast_dtype == torch.float16 and config.model_type.startswith("gemma"):
-        return torch.float32  # its activations overflow float16
-    return hardware.fast_dtype
-
-
-def context_length(config: Any) -> int:
-    # Past its original length, LongRoPE switches frequencies for every token of a batch.
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return int(rope["original_max_position_embeddings"])
-    return int(config.max_position_embeddings)
-
-
-def eos_token_ids(model: Any, tokenizer: Any) -> list[int]:
-    configured = model.generation_config.eos_token_id
-    listed = configured if isinstance(configured, list) else [configured]
-    return sorted({*listed, tokenizer.eos_token_id}.intersection(range(model.config.vocab_size)))
-
-
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub, safetensors and torch share no narrower type
-        raise JobError(f"cannot load the model {name}: {error}") from error
-
-
-class _PackedLinear(nn.Module):
-    """A linear layer whose weights are put in oneDNN's layout once instead of at every call."""
-
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight, None)
-        self._bias = None if linear.bias is None else linear.bias.data
-
-    def forward(self, x: Tensor) -> Any:
-        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
-
-
-def _pack_linear_layers(module: nn.Module) -> None:
-    if not torch.backends.mkldnn.is_available():
-        return
-    for name, child in module.named_children():
-        if type(child) is nn.Linear:
-            setattr(module, name, _PackedLinear(child))
-        else:
-            _pack_linear_layers(child)
+def _require(package: str, purpose: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise ValueError(f"{purpose} needs {package}: install Loomwork with its `models` extra")

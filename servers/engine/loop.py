@@ -2,19 +2,28 @@
 
 import asyncio
 import queue
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Iterable
 from functools import partial
 
+from loomwork.clients.errors import RequestRejected
 from loomwork.servers.engine.core import Engine
-from loomwork.servers.engine.sequence import Sequence
+from loomwork.servers.engine.sequence import Sequence, Snapshot
 
 
-@dataclass(eq=False)
-class _Request:
-    engine: Engine
-    unfinished: set[Sequence]
-    done: asyncio.Future[None]
+class _Watcher:
+    """Keeps only the latest news of each sequence, so a slow reader costs no memory."""
+
+    def __init__(self, engine: Engine, streams: bool) -> None:
+        self.engine = engine
+        self.streams = streams
+        self.loop = asyncio.get_running_loop()
+        self.news: dict[Sequence, Snapshot] = {}
+        self.has_news = asyncio.Event()
+
+    def post(self, news: dict[Sequence, Snapshot]) -> None:
+        self.news |= news
+        self.has_news.set()
 
 
 class EngineLoop:
@@ -23,17 +32,33 @@ class EngineLoop:
     def __init__(self, engines: Iterable[Engine]) -> None:
         self._engines = list(engines)
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._requests: dict[Sequence, _Request] = {}
+        self._watchers: dict[Sequence, _Watcher] = {}
 
     async def complete(self, engine: Engine, sequences: list[Sequence]) -> None:
         """Return when all the sequences have finished. Cancelling frees their work."""
-        request = _Request(engine, set(sequences), asyncio.get_running_loop().create_future())
-        self._commands.put(partial(self._add, request, sequences))
+        async for _ in self.follow(engine, sequences, streams=False):
+            pass
+
+    async def follow(
+        self, engine: Engine, sequences: list[Sequence], streams: bool = True
+    ) -> AsyncGenerator[dict[Sequence, Snapshot]]:
+        """Run the sequences, and yield those that have moved on. Closing it frees their work."""
+        watcher = _Watcher(engine, streams)
+        self._commands.put(partial(self._add, watcher, sequences))
+        num_unfinished = len(sequences)
         try:
-            await request.done
-        except asyncio.CancelledError:
-            self._commands.put(partial(self._abort, request))
-            raise
+            while num_unfinished:
+                await watcher.has_news.wait()
+                watcher.has_news.clear()
+                news, watcher.news = watcher.news, {}
+                for sequence, snapshot in news.items():
+                    if sequence.error:
+                        raise RequestRejected(sequence.error)
+                    num_unfinished -= snapshot.finish_reason is not None
+                yield news
+        finally:
+            if num_unfinished:
+                self._commands.put(partial(self._abort, sequences))
 
     def stop(self) -> None:
         self._commands.put(None)
@@ -48,26 +73,24 @@ class EngineLoop:
                 command()
             for engine in self._engines:
                 if engine.has_work:
-                    for sequence in engine.step():
-                        self._finish(sequence)
+                    self._report(engine.step())
 
-    def _add(self, request: _Request, sequences: list[Sequence]) -> None:
+    def _add(self, watcher: _Watcher, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            self._requests[sequence] = request
-            request.engine.batcher.add(sequence)
+            self._watchers[sequence] = watcher
+            watcher.engine.backend.add(sequence)
 
-    def _abort(self, request: _Request) -> None:
-        for sequence in request.unfinished:
-            del self._requests[sequence]
-            request.engine.batcher.remove(sequence)
+    def _abort(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if watcher := self._watchers.pop(sequence, None):
+                watcher.engine.backend.remove(sequence)
 
-    def _finish(self, sequence: Sequence) -> None:
-        request = self._requests.pop(sequence)
-        request.unfinished.remove(sequence)
-        if not request.unfinished:
-            request.done.get_loop().call_soon_threadsafe(_resolve, request.done)
-
-
-def _resolve(done: asyncio.Future[None]) -> None:
-    if not done.cancelled():
-        done.set_result(None)
+    def _report(self, advanced: list[Sequence]) -> None:
+        news: dict[_Watcher, dict[Sequence, Snapshot]] = defaultdict(dict)
+        for sequence in advanced:
+            if sequence.finish_reason or sequence.error:
+                news[self._watchers.pop(sequence)][sequence] = sequence.snapshot()
+            elif (watcher := self._watchers[sequence]).streams:
+                news[watcher][sequence] = sequence.snapshot()
+        for watcher, own in news.items():
+            watcher.loop.call_soon_threadsafe(watcher.post, own)

@@ -16,6 +16,8 @@ _KEYS_PER_MERGE = 24
 _MIN_SHARED_KEYS = 32
 # Long prefills are cut into blocks, which skips most of the masked triangle.
 _MAX_PART_QUERIES = 128
+# Attending to this many keys costs a token about as much as the rest of its work.
+_KEYS_PER_TOKEN = 1500
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,41 @@ class Layout:
             block = queries[offset : offset + _MAX_PART_QUERIES]
             num_visible = max(self.positions[block.start : block.stop]) + 1 - first_position
             self.parts.append(Part(block, slots[:num_visible], first_position, level))
+
+    def parts_within(self, window: int | None) -> list[Part]:
+        """The parts, less the keys that lie before the window of all their queries."""
+        if window is None:
+            return self.parts
+        parts = []
+        for part in self.parts:
+            earliest = min(self.positions[part.queries.start : part.queries.stop]) + 1 - window
+            start = max(earliest, part.first_position)
+            if slots := part.slots[start - part.first_position :]:
+                parts.append(Part(part.queries, slots, start, part.level))
+        return parts
+
+
+def slice_up(spans: dict[TrieNode, range], count: int) -> list[dict[TrieNode, range]]:
+    """At most `count` slices of about equal cost. No token comes before one on its path."""
+    if count == 1:
+        return [spans]
+    costs = {  # of one token
+        node: 1 + (node.position + span.start + len(span) / 2) / _KEYS_PER_TOKEN
+        for node, span in spans.items()
+    }
+    room = share = sum(costs[node] * len(span) for node, span in spans.items()) / count
+    slices: list[dict[TrieNode, range]] = [{}]
+    for node in _walk(spans)[0]:
+        span = spans.get(node, range(0))
+        while span:
+            num_fitting = max(0, round(room / costs[node])) if len(slices) < count else len(span)
+            if num_fitting:
+                slices[-1][node] = span[:num_fitting]
+                room -= costs[node] * len(span[:num_fitting])
+            if span := span[num_fitting:]:
+                slices.append({})
+                room += share
+    return [each for each in slices if each]
 
 
 def lay_out(spans: dict[TrieNode, range]) -> Layout:

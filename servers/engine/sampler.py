@@ -1,25 +1,28 @@
 """From a step's logits to one token for each sequence."""
 
+import itertools
 from collections import defaultdict
 
 import torch
 from torch import Tensor
 
+from loomwork.servers.engine.exponentials import LOG2_E, exponentiate_
 from loomwork.servers.engine.sequence import Distribution, Pick, Sequence
 
 _GREEDY_BELOW = 1e-5
-_BLOCK = 64
+_FOLDS = 4  # halvings, in each round of `top_k`
+# Rows are converted to float32 a few at a time, so that they stay in a CPU's cache.
+_CPU_CHUNK_LOGITS = 2**19
 
 
 def pick_tokens(
     logits: Tensor, rows: list[int], sequences: list[Sequence], eos_token_ids: list[int]
 ) -> list[Pick]:
     """`rows[i]` is the row of `logits` for `sequences[i]`. Siblings share their first row."""
-    device = logits.device
     groups: dict[tuple[Distribution, bool], list[int]] = defaultdict(list)
     for i, sequence in enumerate(sequences):
         groups[sequence.distribution, sequence.may_stop].append(i)
-    row_of = torch.tensor(rows, device=device)
+    row_of = torch.tensor(rows, device=logits.device)
     token_ids = torch.empty_like(row_of)
     for (distribution, may_stop), members in groups.items():
         own = logits.index_select(0, row_of[members])
@@ -27,23 +30,58 @@ def pick_tokens(
             own[:, eos_token_ids] = -torch.inf
         token_ids[members] = _draw(own, distribution, [sequences[i] for i in members])
 
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    chosen = logprobs[row_of, token_ids].tolist()
-    return [
-        Pick(token_id, logprob, _others(logprobs, row, sequence))
-        for token_id, logprob, row, sequence in zip(
-            token_ids.tolist(), chosen, rows, sequences, strict=True
-        )
-    ]
+    normalisers = _log_normalisers(logits)[row_of]
+    chosen = (logits[row_of, token_ids] - normalisers).tolist()
+    others = _others(logits, row_of, normalisers, sequences)
+    drawn = token_ids.tolist()
+    return list(map(Pick, drawn, chosen, others, map(eos_token_ids.__contains__, drawn)))
 
 
-def _others(logprobs: Tensor, row: int, sequence: Sequence) -> dict[int, float]:
-    if token_ids := list(sequence.named_token_ids):
-        return dict(zip(token_ids, logprobs[row, token_ids].tolist(), strict=True))
-    if sequence.num_top_logprobs:
-        top = logprobs[row].topk(sequence.num_top_logprobs)
-        return dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-    return {}
+def score_prompt(sequence: Sequence, logits: Tensor, start: int) -> None:
+    """Set the picks for a prompt's tokens, from the logits at positions `start` onwards."""
+    token_ids = sequence.prompt[start + 1 : start + 1 + len(logits)]
+    if not token_ids:
+        return
+    logits = logits[: len(token_ids)]
+    normalisers = _log_normalisers(logits)[:, None]
+    own = logits.gather(1, torch.tensor(token_ids, device=logits.device)[:, None])
+    top, top_ids = top_k(logits, sequence.num_top_prompt_logprobs or 0)
+    sequence.prompt_picks[start:] = map(
+        Pick,
+        token_ids,
+        (own - normalisers)[:, 0].tolist(),
+        map(dict, map(zip, top_ids.tolist(), (top - normalisers).tolist())),
+        itertools.repeat(False),
+        (logits >= own).sum(-1).tolist(),
+    )
+
+
+def _log_normalisers(logits: Tensor) -> Tensor:
+    num_rows = -(-_CPU_CHUNK_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+    chunks = (chunk.to(torch.float32, copy=True) for chunk in logits.split(num_rows))
+    return torch.cat([exponentiate_(chunk.mul_(LOG2_E))[1] for chunk in chunks])[:, 0] / LOG2_E
+
+
+def _others(
+    logits: Tensor, row_of: Tensor, normalisers: Tensor, sequences: list[Sequence]
+) -> list[dict[int, float]]:
+    """The log-probabilities that each sequence wants besides its own token's."""
+    groups: dict[tuple[int, ...] | int, list[int]] = defaultdict(list)
+    for i, sequence in enumerate(sequences):
+        if wanted := sequence.named_token_ids or sequence.num_top_logprobs:
+            groups[wanted].append(i)
+    others: list[dict[int, float]] = [{} for _ in sequences]
+    for wanted, members in groups.items():
+        rows = row_of[members]
+        if isinstance(wanted, int):
+            values, token_ids = top_k(logits[rows], wanted)
+        else:
+            token_ids = torch.tensor(wanted, device=logits.device).expand(len(members), -1)
+            values = logits[rows[:, None], token_ids]
+        logprobs = (values - normalisers[members, None]).tolist()
+        for i, own_ids, own in zip(members, token_ids.tolist(), logprobs, strict=True):
+            others[i] = dict(zip(own_ids, own, strict=True))
+    return others
 
 
 def _draw(logits: Tensor, distribution: Distribution, sequences: list[Sequence]) -> Tensor:
@@ -74,12 +112,17 @@ def _draw(logits: Tensor, distribution: Distribution, sequences: list[Sequence])
 
 
 def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """As `torch.topk`, but faster: the k highest lie in the k blocks with the highest maxima."""
-    num_rows, size = logits.shape
-    if size % _BLOCK or size <= k * _BLOCK:
+    """As `torch.topk`, but faster: the k highest lie in the k groups with the highest maxima."""
+    size, group_size = logits.shape[1], 2**_FOLDS
+    if not k or size < 2 * k * group_size:
         return logits.topk(k)
-    blocks = logits.view(num_rows, -1, _BLOCK)
-    best_blocks = blocks.amax(-1).topk(k, sorted=False).indices
-    rows = torch.arange(num_rows, device=logits.device)[:, None]
-    values, places = blocks[rows, best_blocks].flatten(1).topk(k)
-    return values, best_blocks.gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK
+    num_groups = size // group_size
+    maxima = logits[:, : num_groups * group_size]
+    for _ in range(_FOLDS):
+        maxima = torch.maximum(*maxima.chunk(2, dim=1))
+    columns = torch.arange(size, device=logits.device)
+    members = top_k(maxima, k)[1][:, :, None] + columns[:group_size] * num_groups
+    left_over = columns[num_groups * group_size :].expand(len(logits), -1)
+    candidates = torch.cat([members.flatten(1), left_over], dim=1)
+    values, places = logits.gather(1, candidates).float().topk(k)
+    return values, candidates.gather(1, places)

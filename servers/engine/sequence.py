@@ -3,8 +3,9 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import NamedTuple, TypeAlias
 
+from loomwork.clients.wire import FinishReason
 from loomwork.servers.engine.text import TextStream
 
 
@@ -20,11 +21,25 @@ class Distribution:
 
 @dataclass(frozen=True)
 class Pick:
-    """A sampled token. Log-probabilities are the model's own, before temperature and filters."""
+    """A token. Log-probabilities are the model's own, before temperature and filters."""
 
     token_id: int
     logprob: float
     others: dict[int, float]
+    is_eos: bool = False
+    rank: int = 0  # from 1, and only for a prompt's tokens
+
+
+# What a step gives a sequence: a token, or a classifier's logits.
+Outcome: TypeAlias = Pick | list[float]
+
+
+class Snapshot(NamedTuple):
+    """What of a sequence will not change any more, for another thread to read."""
+
+    text: str
+    num_picks: int
+    finish_reason: FinishReason | None
 
 
 @dataclass(eq=False)
@@ -37,8 +52,17 @@ class Sequence:
     num_top_logprobs: int = 0
     named_token_ids: tuple[int, ...] = ()
     uniform: Callable[[], float] = random.random
+    # With a number, each prompt token but the first gets a pick, with that many others.
+    num_top_prompt_logprobs: int | None = None
+    prompt_picks: list[Pick] = field(default_factory=list)
     picks: list[Pick] = field(default_factory=list)
-    finish_reason: Literal["stop", "length"] | None = None
+    class_logits: list[float] = field(default_factory=list)  # a classifier's, in place of picks
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.num_top_prompt_logprobs is not None
 
     @property
     def may_stop(self) -> bool:
@@ -49,9 +73,16 @@ class Sequence:
     def output(self) -> list[int]:
         return [pick.token_id for pick in self.picks]
 
-    def append(self, pick: Pick, is_eos: bool) -> None:
-        if is_eos or self.text.push(pick.token_id, self.may_stop):
+    def take(self, outcome: Outcome) -> None:
+        if isinstance(outcome, list):
+            self.class_logits, self.finish_reason = outcome, "stop"
+            return
+        if outcome.is_eos or self.text.push(outcome.token_id, self.may_stop):
             self.finish_reason = "stop"
         elif len(self.picks) + 1 == self.max_tokens:
             self.finish_reason = "length"
-        self.picks.append(pick)
+        self.picks.append(outcome)
+
+    def snapshot(self) -> Snapshot:
+        text = self.text.text if self.finish_reason else self.text.settled
+        return Snapshot(text, len(self.picks), self.finish_reason)

@@ -37,6 +37,12 @@ class TextStream:
         self._decoder = DecodeStream(prompt[start:end], skip_special_tokens=self._skip_special)
         self._pending = prompt[end:]
 
+    @property
+    def settled(self) -> str:
+        """The text, less an end that may yet turn out to begin a stop string."""
+        num_open_chars = max(map(len, self._stop), default=1) - 1
+        return self.text[: max(0, len(self.text) - num_open_chars)]
+
     def push(self, token_id: int, may_stop: bool) -> bool:
         """Add a token. True if it completes a stop string, which is then cut off."""
         num_old_chars = len(self.text)

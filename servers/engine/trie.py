@@ -5,6 +5,9 @@ every node from the root to its tip; a node that nobody holds stays cached until
 
 Tokens enter the trie before they are computed, so requests that arrive together share the work
 on a common prefix as well as its memory. A node is computed only after the whole of its parent.
+
+A private node is one whole sequence that no other can find. Its tokens take the slots of its ring
+in turn, so with a sliding window the ring can be shorter than the sequence.
 """
 
 from __future__ import annotations
@@ -23,6 +26,7 @@ class TrieNode:
     num_computed: int = 0
     num_holders: int = 0
     children: dict[int, TrieNode] = field(default_factory=dict)
+    ring: list[int] = field(default_factory=list)  # the slots that a private node owns
 
     @property
     def end(self) -> int:
@@ -57,12 +61,19 @@ class TokenTrie:
             tip = self._enter(child, _num_common(child.tokens, tokens[tip.end : child.end]))
         return tip
 
+    def hold_privately(self, num_slots: int) -> TrieNode:
+        """An empty private node."""
+        return TrieNode(self.root, 0, [], [], num_holders=1, ring=self._allocate(num_slots))
+
     def extend(self, tip: TrieNode, tokens: list[int]) -> TrieNode:
         """Move a holder on by one token, or by several of which the first is new to `tip`."""
         if child := tip.children.get(tokens[0]):
             assert len(tokens) == 1
             return self._enter(child, 1)
-        slots = self._allocate(len(tokens))
+        if tip.ring:
+            slots = [tip.ring[(tip.end + i) % len(tip.ring)] for i in range(len(tokens))]
+        else:
+            slots = self._allocate(len(tokens))
         if tip.num_holders == 1 and not tip.children:
             tip.tokens += tokens
             tip.slots += slots
@@ -72,6 +83,9 @@ class TokenTrie:
         return child
 
     def release(self, tip: TrieNode) -> None:
+        if tip.ring:
+            self._free += tip.ring
+            return
         for node in tip.lineage():
             node.num_holders -= 1
             if not node.num_holders:

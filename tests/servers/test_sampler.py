@@ -36,10 +36,12 @@ def test_tokens_follow_the_distribution_and_logprobs_stay_raw(fields, expected):
         assert logprob == pytest.approx(P[token].log().item(), abs=1e-5)
 
 
+@pytest.mark.parametrize("size", [49152, 50257])
 @pytest.mark.parametrize("k", [1, 50])
-def test_top_k_by_blocks_equals_torchs(k):
-    logits = torch.randn(9, 49152, generator=torch.Generator().manual_seed(0))
+def test_top_k_by_groups_equals_torchs(k, size):
+    logits = torch.randn(9, size, generator=torch.Generator().manual_seed(0))
     logits[0, 100:160] += 20
+    logits[1, -1] += 20
     values, indices = top_k(logits, k)
     assert torch.equal(values, logits.topk(k).values)
     assert torch.equal(indices, logits.topk(k).indices)

@@ -14,6 +14,31 @@ TINY = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
+GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}
+WINDOWED = GROUPED | {"sliding_window": 20}
+MIXED = WINDOWED | {"head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+SHAPES = {
+    "gemma": GROUPED | {"head_dim": 16},
+    "gemma2": MIXED | {"attn_logit_softcapping": 1.0},
+    "gemma3": {"text_config": TINY | MIXED, "vision_config": VISION | {"num_attention_heads": 2}},
+    "gemma3_text": MIXED,
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {"intermediate_size": 48},
+    "granite": GROUPED | {"attention_multiplier": 0.2, "logits_scaling": 2.0},
+    "llama": GROUPED,
+    "mistral": WINDOWED,
+    "mixtral": WINDOWED | {"num_local_experts": 4},
+    "olmo2": GROUPED,
+    "phi": GROUPED,
+    "phi3": WINDOWED,
+    "qwen2": MIXED | {"use_sliding_window": True},
+    "qwen3": MIXED | {"use_sliding_window": True},
+    "qwen3_moe": GROUPED
+    | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "smollm3": MIXED | {"use_sliding_window": True, "no_rope_layers": [1, 0]},
+    "t5": {"d_kv": 8, "d_ff": 48, "decoder_start_token_id": 0},
+}
 
 
 def sentencepiece_tokenizer():
@@ -26,13 +51,15 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def save_tiny(folder, architecture, tokenizer=None, **shape):
+def save_tiny(folder, architecture, tokenizer=None, head=AutoModelForCausalLM, **shape):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(architecture, **TINY | shape)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    config = AutoConfig.for_model(architecture, **TINY | SHAPES.get(architecture, {}) | shape)
+    model = head.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.3)
+        elif "norm" in name:
+            torch.nn.init.normal_(parameter, mean=1, std=0.3)
     model.save_pretrained(folder)
     (tokenizer or sentencepiece_tokenizer()).save_pretrained(folder)
     return model

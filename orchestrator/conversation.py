@@ -1,0 +1,85 @@
+"""A talk with a job's generator, one streamed reply at a time."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
+
+from loomwork.clients.errors import JobError, RequestRejected
+from loomwork.clients.log import log
+from loomwork.clients.model import Model
+from loomwork.clients.requests import Message
+from loomwork.orchestrator.job import GeneratorSettings, Job
+from loomwork.orchestrator.models import (
+    LocalProvider,
+    open_models,
+    resolve_chat,
+    with_default_model,
+)
+from loomwork.orchestrator.steps import sampling_for
+
+
+class Conversation:
+    """Without a chat template, each text is continued by itself."""
+
+    def __init__(
+        self, model: Model, settings: GeneratorSettings, chat: bool, system: str | None
+    ) -> None:
+        self.was_cut_off = False
+        self._model = model
+        self._sampling = sampling_for(settings, 1, settings.max_tokens, settings.min_tokens)
+        self._chat = chat
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._turns: list[Message] = []
+
+    def reset(self) -> None:
+        self._turns = []
+
+    async def reply_to(self, text: str) -> AsyncGenerator[str]:
+        """A reply that is stopped early is remembered as far as it came."""
+        turns, prompt = await self._fit([*self._turns, {"role": "user", "content": text}])
+        reply = ""
+        async with aclosing(self._model.stream(prompt, self._sampling)) as pieces:
+            async for piece in pieces:
+                reply += piece.text
+                if self._chat:
+                    self._turns = [*turns, {"role": "assistant", "content": reply}]
+                self.was_cut_off = piece.finish_reason == "length"
+                yield piece.text
+
+    async def _fit(self, turns: list[Message]) -> tuple[list[Message], list[int]]:
+        """The latest turns that leave room for a reply, and their prompt."""
+        context = self._model.context_tokens
+        max_prompt_tokens = max(context - self._sampling.max_tokens, context // 2)
+        for first in range(0, len(turns), 2):
+            if len(prompt := await self._encode(turns[first:])) <= max_prompt_tokens:
+                break
+        if len(prompt) >= context:
+            raise RequestRejected(f"that is {len(prompt)} tokens, and the context holds {context}")
+        if first:
+            log.info("the context is full, so the oldest turns are forgotten", turns=first)
+        return turns[first:], prompt
+
+    async def _encode(self, turns: list[Message]) -> list[int]:
+        tokenizer = self._model.tokenizer
+        messages = [
+            message | {"content": await tokenizer.escape(message["content"])}
+            for message in self._opening + turns
+        ]
+        if self._chat:
+            return await tokenizer.encode_chat(messages)
+        return await tokenizer.encode(messages[-1]["content"], add_special_tokens=True)
+
+
+@asynccontextmanager
+async def open_conversation(
+    job: Job, system: str | None, provider: LocalProvider, log_file: Path
+) -> AsyncIterator[Conversation]:
+    # A person is waiting, so a server that has gone is reported at once.
+    generator = job.generator.model_copy(update={"outage_seconds": 0})
+    job = await with_default_model(job.model_copy(update={"generator": generator}), provider)
+    async with open_models(job, provider, log_file) as models:
+        chat = await resolve_chat(models.generator, job.input.chat, "input.chat") is not None
+        if system and not chat:
+            raise JobError("a system prompt needs a chat template, and none is in use")
+        log.info("ready", model=models.generator.name, chat_template=chat)
+        yield Conversation(models.generator, job.generator, chat, system)

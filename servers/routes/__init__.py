@@ -1,0 +1,1 @@
+"""Translates between the wire protocol's bodies and the engine's sequences, a module a route."""
