@@ -1,11 +1,13 @@
 """Attention over the token trie's cache, for one step of every layer.
 
 A "row" is one token's data for one key-value head; the query heads that share that head are
-folded into the matrix product.
+folded into the matrix product. Whatever can be is made once for all layers, down to buffers and
+views, since on a small model a call into torch costs about as much as its arithmetic.
 """
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,8 +24,7 @@ _MASKED = -1e30
 _KEY_ALIGNMENT = 16  # whole vectors for the reductions, and fewer shapes for the matmul library
 
 
-@dataclass(frozen=True)
-class Scoring:
+class Scoring(NamedTuple):
     """How a layer turns a query and a key into a score."""
 
     scaling: float
@@ -32,145 +33,201 @@ class Scoring:
     in_float32: bool = False
 
 
+class _Shape(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    num_heads: int  # of keys
+    group: int  # query heads for each of those
+    size: int
+    window: int | None
+
+
 class TreeAttention:
     """Each layer's cache is [slots, key heads and then value heads, head size]."""
 
     def __init__(
         self, layout: Layout, caches: list[Tensor], max_bucket_cost: int, relay: Relay
     ) -> None:
-        self._relay = relay
         self._layout = layout
         self._caches = caches
         self._max_bucket_cost = max_bucket_cost
-        self._plans: dict[object, _Plan] = {}
+        self._relay = relay
+        self._plans: dict[_Shape, _Plan] = {}
 
     def __call__(self, layer: int, queries: Tensor, keys_values: Tensor, how: Scoring) -> Tensor:
-        """Takes [tokens, heads, head size], and returns [tokens, heads * head size]."""
+        """From [tokens, heads, size] to [tokens, heads * size], which the next call overwrites."""
         cache = self._caches[layer]
         num_heads, size = cache.shape[1] // 2, cache.shape[2]
         group = queries.shape[1] // num_heads
-        key = cache.device, num_heads, group, how.window
-        if not (plan := self._plans.get(key)):
-            plan = self._plans[key] = _Plan(self._layout, self._max_bucket_cost, *key)
+        shape = _Shape(cache.device, cache.dtype, num_heads, group, size, how.window)
+        if not (plan := self._plans.get(shape)):
+            plan = self._plans[shape] = _Plan(self._layout, self._max_bucket_cost, shape)
         _widened(cache).index_copy_(0, plan.slots, _widened(keys_values))
         self._relay.pass_on(layer)
-        keys = cache.view(-1, size)
-        values = keys[num_heads:]
-        rows = queries.reshape(-1, group * size)
-
-        outputs, log_masses = cache.new_empty(plan.num_rows, group * size), []
+        query_rows, cache_rows = queries.reshape(-1, group * size), cache.view(-1, size)
         for each in plan.buckets:
-            batch, num_keys = each.batch_size, each.num_keys
-            own_queries = rows.index_select(0, each.query_rows).view(batch, -1, size)
-            own_keys = keys.index_select(0, each.key_rows).view(batch, num_keys, size)
-            if how.in_float32:
-                own_queries, own_keys = own_queries.float(), own_keys.float()
-            scores = torch.bmm(own_queries, own_keys.mT).float()
-            if how.softcap:
-                scores.mul_(how.scaling / how.softcap).tanh_()
-            by_part = scores.view(len(each.mask), num_heads, -1)
-            torch.add(each.mask, by_part, alpha=(how.softcap or how.scaling) * LOG2_E, out=by_part)
-            sums, log_mass = exponentiate_(scores)
-            torch.bmm(
-                scores.mul_(sums.reciprocal_()).to(cache.dtype),
-                values.index_select(0, each.key_rows).view(batch, num_keys, size),
-                out=outputs[each.output_rows].view(batch, -1, size),
-            )
-            log_masses.append(log_mass.view(-1, group))
-        return plan.merge(outputs, log_masses).view(len(queries), -1)
+            each.attend(query_rows, cache_rows, how)
+        return plan.merge()
 
 
 @dataclass
-class _Bucket:
-    batch_size: int  # parts times heads
-    num_keys: int
-    query_rows: Tensor
-    key_rows: Tensor
-    output_rows: slice
-    mask: Tensor  # [parts, 1, queries * group * keys]
+class _Indexes:
+    """Parts of like shape, padded to one, with a line for each.
+
+    Padding repeats a real query or slot, since the rest of the cache is uninitialised memory.
+    """
+
+    queries: NDArray[np.int64]
+    slots: NDArray[np.int64]
+    key_positions: NDArray[np.int32]
+    levels: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, parts: list[Part]) -> "_Indexes":
+        table = np.array(
+            [(len(p.queries), len(p.slots), p.queries.start, p.first_position) for p in parts]
+        )
+        num_queries, num_keys, first_queries, first_positions = table.T[:, :, None]
+        offsets = np.arange(-(-num_keys.max() // _KEY_ALIGNMENT) * _KEY_ALIGNMENT)
+        return cls(
+            first_queries + np.minimum(np.arange(num_queries.max()), num_queries - 1),
+            np.array([p.slots + p.slots[:1] * (len(offsets) - len(p.slots)) for p in parts]),
+            np.where(offsets < num_keys, first_positions + offsets, _NEVER).astype(np.int32),
+            np.array([[part.level] for part in parts]),
+        )
 
 
 class _Plan:
-    """Index tensors and masks, built once for all layers of one device, shape and window."""
+    """A step's buckets for the layers of one shape, and how their results are merged."""
+
+    def __init__(self, layout: Layout, max_bucket_cost: int, shape: _Shape) -> None:
+        device, _, num_heads, group, size, window = shape
+        positions = np.array(layout.positions, dtype=np.int32)
+        padded = [_Indexes.of(p) for p in bucket(layout.parts_within(window), max_bucket_cost)]
+        num_rows = sum(each.queries.size for each in padded) * num_heads
+        scratch = _Scratch(padded, shape)
+        # One more row, of no weight, stands for a level at which a query has no part.
+        self._outputs = scratch.weights.new_empty(num_rows + 1, group * size)
+        self._masses = scratch.scores.new_empty(2, num_rows + 1, group)  # peaks, and sums
+        self._outputs[0], self._masses[0, 0], self._masses[1, 0] = 0, -torch.inf, 0
+        self.slots = _tensor(np.array(layout.slots), device)
+        self.buckets = []
+        num_levels = 1 + max(each.levels.max() for each in padded)
+        sources = np.zeros((num_levels, len(positions), num_heads), dtype=np.int64)
+        end = 1
+        for each in padded:
+            start, end = end, end + each.queries.size * num_heads
+            rows = np.arange(start, end).reshape(len(each.queries), num_heads, -1)
+            sources[each.levels, each.queries] = rows.transpose(0, 2, 1)
+            results = self._outputs[start:end], self._masses[:, start:end]
+            self.buckets.append(_Bucket(each, positions, shape, scratch, *results))
+        # Each query's parts come first, so that the deepest levels of the trie cost no merge.
+        ordered = -np.sort(-sources.reshape(num_levels, -1), axis=0)
+        ordered = ordered[ordered.any(axis=1)]
+        self._sources = _tensor(ordered.ravel(), device)
+        self._own_outputs = self._outputs.new_empty(ordered.size, group * size)
+        self._own_masses = self._masses.new_empty(2, ordered.size, group)
+        self._mass_pairs = list(zip(self._masses, self._own_masses, strict=True))
+        self._peaks, self._sums = self._own_masses.view(2, len(ordered), -1, 1)
+        self._shares = torch.empty_like(self._peaks, dtype=self._outputs.dtype)
+        levels = self._own_outputs.view(len(ordered), -1, size)
+        self._levels = list(zip(levels, self._shares, strict=True))
+        self._merged = levels[0].view(len(positions), -1)
+        self._dtype = shape.dtype
+
+    def merge(self) -> Tensor:
+        """Each query's parts are sums of values times 2 ** (score - the part's peak)."""
+        torch.index_select(self._outputs, 0, self._sources, out=self._own_outputs)
+        for of_all, own in self._mass_pairs:
+            torch.index_select(of_all, 0, self._sources, out=own)
+        scales = self._peaks.sub_(self._peaks.amax(0)).exp2_()
+        torch.div(scales, self._sums.mul_(scales).sum(0), out=self._shares)
+        (merged, share), *others = self._levels
+        merged.mul_(share)
+        for outputs, share in others:
+            merged.addcmul_(outputs, share)
+        return self._merged.to(self._dtype)
+
+
+class _Scratch:
+    """Memory that the buckets use in turn, so that it stays in a CPU's cache."""
+
+    def __init__(self, padded: list[_Indexes], shape: _Shape) -> None:
+        device, dtype, num_heads, group, size, _ = shape
+
+        def empty(count: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty(count * num_heads, dtype=dtype, device=device)
+
+        self.queries = empty(max(each.queries.size for each in padded) * group * size, dtype)
+        self.keys_values = empty(max(each.slots.size for each in padded) * 2 * size, dtype)
+        num_scores = max(each.queries.size * each.slots.shape[1] for each in padded) * group
+        self.scores = empty(num_scores, torch.float32)
+        # A sum over thousands of values, before it is divided, could overflow float16.
+        self.weights = empty(num_scores, dtype) if dtype == torch.bfloat16 else self.scores
+
+
+class _Bucket:
+    """One batched product, over each of its parts and heads."""
 
     def __init__(
         self,
-        layout: Layout,
-        max_bucket_cost: int,
-        device: torch.device,
-        num_heads: int,
-        group: int,
-        window: int | None,
+        indexes: _Indexes,
+        positions: NDArray[np.int32],
+        shape: _Shape,
+        scratch: _Scratch,
+        outputs: Tensor,
+        masses: Tensor,
     ) -> None:
-        def tensor(array: NDArray[Any]) -> Tensor:
-            return torch.from_numpy(array).to(device)
-
+        device, _, num_heads, group, size, window = shape
+        num_parts, num_keys = indexes.slots.shape
+        batch, height = num_parts * num_heads, indexes.queries.shape[1] * group
         heads = np.arange(num_heads)[:, None]
-        positions = np.array(layout.positions, dtype=np.int32)
-        parts = layout.parts_within(window)
-        self.slots = tensor(np.array(layout.slots))
-        self.buckets: list[_Bucket] = []
-        self.num_rows = 0
-        # Where each query's output for each level lies among the buckets' rows; -1 for none.
-        sources = np.full((1 + max(part.level for part in parts), len(positions), num_heads), -1)
-        for members in bucket(parts, max_bucket_cost):
-            queries, slots, key_positions = _pad(members)
-            query_rows = queries[:, None] * num_heads + heads
-            rows = self.num_rows + np.arange(query_rows.size).reshape(query_rows.shape)
-            levels = np.array([part.level for part in members])[:, None]
-            sources[levels, queries] = rows.transpose(0, 2, 1)  # padding repeats a query exactly
-            distance = tensor(positions[queries])[:, :, None] - tensor(key_positions)[:, None]
-            mask = ((distance < 0) | (distance >= (window or _NEVER))) * _MASKED
-            self.buckets.append(
-                _Bucket(
-                    len(members) * num_heads,
-                    slots.shape[1],
-                    tensor(query_rows.ravel()),
-                    tensor((slots[:, None] * (2 * num_heads) + heads).ravel()),
-                    slice(self.num_rows, self.num_rows + rows.size),
-                    mask[:, :, None].expand(-1, -1, group, -1).reshape(len(members), 1, -1),
-                )
-            )
-            self.num_rows += rows.size
-        # Each query's parts come first, so that the deepest levels of the trie cost no merge.
-        sources = -np.sort(-sources.reshape(len(sources), -1), axis=0)
-        sources = sources[(sources >= 0).any(axis=1)]
-        self._num_levels = len(sources)
-        self._sources = tensor(sources.clip(min=0).ravel())
-        self._absence = tensor(np.where(sources < 0, -np.inf, 0).astype(np.float32))[:, :, None]
+        key_rows = (indexes.slots[:, None] * (2 * num_heads) + heads).ravel()
+        self._query_rows = _tensor((indexes.queries[:, None] * num_heads + heads).ravel(), device)
+        self._cache_rows = _tensor(np.concatenate([key_rows, key_rows + num_heads]), device)
+        query_positions = _tensor(positions[indexes.queries].repeat(group, axis=1), device)
+        distance = query_positions[:, :, None] - _tensor(indexes.key_positions, device)[:, None]
+        is_masked = (distance < 0) | (distance >= window) if window else distance < 0
+        self._mask = (is_masked * _MASKED).view(num_parts, 1, -1)
 
-    def merge(self, outputs: Tensor, log_masses: list[Tensor]) -> Tensor:
-        """Each query's mean of its parts' outputs, weighted by their masses."""
-        outputs = outputs.index_select(0, self._sources)
-        if self._num_levels == 1:
-            return outputs
-        masses = torch.cat(log_masses).index_select(0, self._sources)
-        masses = masses.view(self._num_levels, -1, masses.shape[1]).add_(self._absence)
-        masses = masses.sub_(masses.amax(0)).exp2_()
-        shares = masses.div_(masses.sum(0)).to(outputs.dtype)[..., None]
-        levels = outputs.view(*masses.shape, -1)
-        merged = levels[0].mul_(shares[0])
-        for level in range(1, self._num_levels):
-            merged.addcmul_(levels[level], shares[level])
-        return merged
+        self._flat_queries = _carve(scratch.queries, len(self._query_rows), group * size)
+        self._flat_keys_values = _carve(scratch.keys_values, len(self._cache_rows), size)
+        self._queries = self._flat_queries.view(batch, height, size)
+        keys, self._values = self._flat_keys_values.view(2, batch, num_keys, size)
+        self._keys = keys.mT
+        self._scores = _carve(scratch.scores, batch, height, num_keys)
+        self._scores_by_part = self._scores.view(num_parts, num_heads, -1)
+        is_narrow = scratch.weights is not scratch.scores
+        self._narrow = _carve(scratch.weights, batch, height, num_keys) if is_narrow else None
+        self._outputs = outputs.view(batch, height, size)
+        self._peaks, self._sums = masses.view(2, batch, height, 1)
+
+    def attend(self, query_rows: Tensor, cache_rows: Tensor, how: Scoring) -> None:
+        torch.index_select(query_rows, 0, self._query_rows, out=self._flat_queries)
+        torch.index_select(cache_rows, 0, self._cache_rows, out=self._flat_keys_values)
+        scores, narrow, by_part = self._scores, self._narrow, self._scores_by_part
+        if narrow is None or how.in_float32:
+            torch.bmm(self._queries.float(), self._keys.float(), out=scores)
+        else:
+            scores.copy_(torch.bmm(self._queries, self._keys, out=narrow))
+        if how.softcap:
+            scores.mul_(how.scaling / how.softcap).tanh_()
+        torch.add(self._mask, by_part, alpha=(how.softcap or how.scaling) * LOG2_E, out=by_part)
+        exponentiate_(scores, self._peaks, self._sums)
+        if narrow is None:
+            torch.bmm(scores, self._values.float(), out=self._outputs)
+        else:
+            torch.bmm(narrow.copy_(scores), self._values, out=self._outputs)
+
+
+def _tensor(array: NDArray[Any], device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device)
+
+
+def _carve(memory: Tensor, *shape: int) -> Tensor:
+    return memory[: math.prod(shape)].view(shape)
 
 
 def _widened(heads: Tensor) -> Tensor:
     """The same bytes in fewer elements, since an indexed copy moves one element at a time."""
     return heads if heads.shape[-1] % 8 else heads.view(torch.complex128)
-
-
-def _pad(parts: list[Part]) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int32]]:
-    """Query indexes, key slots and key positions, a line for each part.
-
-    Padding repeats a real query or slot, since the rest of the cache is uninitialised memory.
-    """
-    num_queries = np.array([len(part.queries) for part in parts])[:, None]
-    num_keys = np.array([len(part.slots) for part in parts])[:, None]
-    first_queries = np.array([part.queries.start for part in parts])[:, None]
-    first_positions = np.array([part.first_position for part in parts])[:, None]
-    queries = first_queries + np.minimum(np.arange(num_queries.max()), num_queries - 1)
-    offsets = np.arange(-(-num_keys.max() // _KEY_ALIGNMENT) * _KEY_ALIGNMENT)
-    slots = np.array([p.slots + p.slots[:1] * (len(offsets) - len(p.slots)) for p in parts])
-    key_positions = np.where(offsets < num_keys, first_positions + offsets, _NEVER)
-    return queries, slots, key_positions.astype(np.int32)

@@ -9,11 +9,7 @@ from torch import Tensor
 LOG2_E = math.log2(math.e)
 
 
-def exponentiate_(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Overwrite each float32 row with 2 ** (row - its maximum).
-
-    Returns the sums of the new rows, and log2 of the sums of 2 ** the old ones.
-    """
-    peaks = values.amax(-1, keepdim=True)
-    sums = values.sub_(peaks).exp2_().sum(-1, keepdim=True)
-    return sums, peaks.add_(torch.log2(sums))
+def exponentiate_(values: Tensor, peaks: Tensor, sums: Tensor) -> None:
+    """Overwrite each float32 row with 2 ** (row - its peak), and fill in the peaks and new sums."""
+    torch.amax(values, -1, keepdim=True, out=peaks)
+    torch.sum(values.sub_(peaks).exp2_(), -1, keepdim=True, out=sums)

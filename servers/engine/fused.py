@@ -45,11 +45,28 @@ class FusedForward:
         cos, sin = self._rotary(hidden.new_empty(0, dtype=torch.float32), positions[None])
         turns = torch.complex(cos, sin)[0, :, None, : cos.shape[-1] // 2].contiguous()
         for number, layer in enumerate(self._layers):
-            attended = attend(number, *layer.project(hidden, turns), layer.scoring)
+            queries, keys_values = layer.project(hidden, turns)
+            attended = attend(number, queries, keys_values, layer.scoring)
             if layer is self._layers[-1]:
                 hidden, attended = hidden[wanted], attended[wanted]
             hidden = layer.finish(hidden, attended)
         return self._head(self._norm(hidden))
+
+
+class _Norm:
+    """An RMS norm. For a CPU, torch has no fused one, and makes more passes than this."""
+
+    def __init__(self, weight: Tensor, eps: float) -> None:
+        self._weight, self._eps = weight, eps
+        self._gains = weight.float() * len(weight) ** 0.5
+        self._floor = self._gains.new_tensor((eps * len(weight)) ** 0.5)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        if not hidden.is_cpu:
+            return rms_norm(hidden, self._weight.shape, self._weight, self._eps)
+        wide = hidden.to(torch.float32, copy=True)
+        norms = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).hypot_(self._floor)
+        return wide.div_(norms).mul_(self._gains).to(hidden.dtype)
 
 
 class _Layer:
@@ -59,13 +76,13 @@ class _Layer:
         self._num_queries: int = config.num_attention_heads
         self._num_turned: int = self._num_queries + config.num_key_value_heads
         self._eps: float = config.rms_norm_eps
-        self._first_norm = stock.input_layernorm.weight
-        self._second_norm = stock.post_attention_layernorm.weight
+        self._first_norm = _Norm(stock.input_layernorm.weight, self._eps)
+        self._second_norm = _Norm(stock.post_attention_layernorm.weight, self._eps)
         window = config.sliding_window if config.model_type == "mistral" else None
         self.scoring = Scoring(
             attention.scaling,
             getattr(attention, "sliding_window", window),
-            in_float32=needs_float32_scores(config, self._first_norm.dtype),
+            in_float32=needs_float32_scores(config, attention.q_proj.weight.dtype),
         )
 
         def join(name: str) -> Tensor:
@@ -84,20 +101,20 @@ class _Layer:
             for each in (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
         )
 
-    def project(self, hidden: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
+    def project(self, hidden: Tensor, turns: Tensor) -> Any:
         """The queries, and the keys and values."""
-        normed = rms_norm(hidden, hidden.shape[1:], self._first_norm, self._eps)
-        heads = self._qkv(normed).view(len(hidden), -1, self._size)
-        turned = heads[:, : self._num_turned].to(torch.float32, copy=True)
+        heads = self._qkv(self._first_norm(hidden)).view(hidden.shape[0], -1, self._size)
+        to_turn = heads[:, : self._num_turned]
+        turned = to_turn.to(torch.float32, copy=True)
         if self._head_norm is not None:
             turned = rms_norm(turned, [self._size], None, self._eps).mul_(self._head_norm)
         turned.view(torch.complex64).mul_(turns)
-        heads[:, self._num_queries : self._num_turned] = turned[:, self._num_queries :]
-        return turned[:, : self._num_queries].to(heads.dtype), heads[:, self._num_queries :]
+        to_turn.copy_(turned)
+        return heads.tensor_split([self._num_queries], 1)
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Any:
         hidden = self._out.forward(attended).add_(hidden)
-        normed = rms_norm(hidden, hidden.shape[1:], self._second_norm, self._eps)
+        normed = self._second_norm(hidden)
         return self._down.forward(self._up.gated(normed, self._gate)).add_(hidden)
 
     def _pair_up(self, rows: Tensor) -> Any:

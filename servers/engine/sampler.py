@@ -18,21 +18,22 @@ _CPU_CHUNK_LOGITS = 2**19
 def pick_tokens(
     logits: Tensor, rows: list[int], sequences: list[Sequence], eos_token_ids: list[int]
 ) -> list[Pick]:
-    """`rows[i]` is the row of `logits` for `sequences[i]`. Siblings share their first row."""
+    """`rows[i]` is the row of `logits` for `sequences[i]`. This may overwrite the logits."""
     groups: dict[tuple[Distribution, bool], list[int]] = defaultdict(list)
     for i, sequence in enumerate(sequences):
         groups[sequence.distribution, sequence.may_stop].append(i)
     row_of = torch.tensor(rows, device=logits.device)
+    normalisers = _log_normalisers(logits)[row_of]
+    others = _others(logits, row_of, normalisers, sequences)
     token_ids = torch.empty_like(row_of)
+    is_one_to_one = len(groups) == 1 and rows == list(range(len(logits)))
     for (distribution, may_stop), members in groups.items():
-        own = logits.index_select(0, row_of[members])
+        own = logits if is_one_to_one else logits.index_select(0, row_of[members])
         if not may_stop:
             own[:, eos_token_ids] = -torch.inf
         token_ids[members] = _draw(own, distribution, [sequences[i] for i in members])
 
-    normalisers = _log_normalisers(logits)[row_of]
     chosen = (logits[row_of, token_ids] - normalisers).tolist()
-    others = _others(logits, row_of, normalisers, sequences)
     drawn = token_ids.tolist()
     return list(map(Pick, drawn, chosen, others, map(eos_token_ids.__contains__, drawn)))
 
@@ -58,8 +59,10 @@ def score_prompt(sequence: Sequence, logits: Tensor, start: int) -> None:
 
 def _log_normalisers(logits: Tensor) -> Tensor:
     num_rows = -(-_CPU_CHUNK_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
-    chunks = (chunk.to(torch.float32, copy=True) for chunk in logits.split(num_rows))
-    return torch.cat([exponentiate_(chunk.mul_(LOG2_E))[1] for chunk in chunks])[:, 0] / LOG2_E
+    peaks, sums = logits.new_empty(2, len(logits), 1, dtype=torch.float32)
+    for chunk, *results in zip(*(x.split(num_rows) for x in (logits, peaks, sums)), strict=True):
+        exponentiate_(chunk.to(torch.float32, copy=True).mul_(LOG2_E), *results)
+    return (peaks / LOG2_E + sums.log())[:, 0]
 
 
 def _others(
@@ -87,7 +90,7 @@ def _others(
 def _draw(logits: Tensor, distribution: Distribution, sequences: list[Sequence]) -> Tensor:
     """In vLLM's order: penalty, temperature, top-k, top-p."""
     if (penalty := distribution.repetition_penalty) != 1:
-        logits = logits.float()
+        logits = logits.to(torch.float32, copy=True)
         for row, sequence in zip(logits, sequences, strict=True):
             seen = torch.tensor(sequence.prompt + sequence.output, device=logits.device)
             row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
