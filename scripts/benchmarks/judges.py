@@ -6,7 +6,7 @@ import logging
 import tomllib
 from statistics import fmean
 
-from common import HERE, local_process
+from common import HERE, local_process, print_table
 
 from loomwork.clients.http import Transport, open_session
 from loomwork.clients.model import connect
@@ -16,14 +16,16 @@ from loomwork.orchestrator.job import QuestionsSettings
 from loomwork.orchestrator.scheduler import Scheduler
 from loomwork.orchestrator.scorers import Case
 from loomwork.orchestrator.scorers.questions import QuestionScorer
+from loomwork.orchestrator.tree import Score
 
 CASES = tomllib.loads((HERE / "judge_cases.toml").read_text())
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
+MODELS += ["google/flan-t5-small", "google/flan-t5-base"]
 
 
-async def measure(url: str) -> list[float]:
-    """The AUC for each question, then the mean coverage."""
-    scheduler, aucs, coverages = Scheduler(max_idle=1), [], []
+async def score_cases(url: str) -> list[tuple[list[Score], list[Score]]]:
+    """For each question, the scores of its yes cases and of its no cases."""
+    scheduler, scores = Scheduler(max_idle=1), []
     async with open_session() as session, background(scheduler.run()):
         model = await connect(None, [Transport(session, url)], Patience())
         ticket = await scheduler.admit()
@@ -32,22 +34,27 @@ async def measure(url: str) -> list[float]:
             scorer = await QuestionScorer.create(settings, model, ticket)
             row = Case(CASES["prompt"], {}, ticket)
             yes, no = [await scorer.score(row, case[answer]) for answer in ("yes", "no")]
-            aucs.append(fmean(a.value > b.value for a in yes for b in no))
-            coverages += [score.coverage[case["question"]] for score in yes + no]
-    return [*aucs, fmean(coverages)]
+            scores.append((yes, no))
+    return scores
+
+
+def auc(yes: list[Score], no: list[Score]) -> float:
+    return fmean(a.value > b.value for a in yes for b in no)
+
+
+def measure(model: str) -> list[str]:
+    with local_process(model) as url:
+        scores = asyncio.run(score_cases(url))
+    coverage = fmean(c for yes, no in scores for score in yes + no for c in score.coverage.values())
+    return [model, *(f"{auc(*pair):.2f}" for pair in scores), f"{coverage:.2f}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
     logging.disable(logging.WARNING)
-    lines = []
-    for model in parser.parse_args().models:
-        with local_process(model) as url:
-            lines.append([model, *(f"{value:.2f}" for value in asyncio.run(measure(url)))])
     head = ["Judge", *(case["question"] for case in CASES["case"]), "Coverage"]
-    for cells in (head, ["---"] * len(head), *lines):
-        print(f"| {' | '.join(cells)} |")
+    print_table(head, map(measure, parser.parse_args().models))
 
 
 if __name__ == "__main__":

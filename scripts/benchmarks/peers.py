@@ -121,6 +121,12 @@ async def search_with_treequest(server: Server, prompt: str) -> None:
             tree = algorithm.tell(tree, trial.trial_id, (text, score))
 
 
+async def sample_once(server: Server, prompt: str) -> None:
+    """No search at all: one bare request."""
+    await server.generate([prompt])
+    server.num_nodes += 1
+
+
 def run_peer(
     search: Callable[[Server, str], Awaitable[None]],
     url: str,
@@ -134,7 +140,8 @@ def run_peer(
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
         async with aiohttp.ClientSession(connector=connector) as session:
             server = Server(session, url, job, logprobs)
-            await server.learn_answers()
+            if job.scorer:
+                await server.learn_answers()
             await asyncio.gather(*(search(server, prompt) for prompt in prompts))
             return server.num_nodes
 

@@ -47,7 +47,7 @@ class Engine:
         self.context_hint = " (all that its cache holds: raise cache_gib)" if is_cut else ""
         fitting = max(_MIN_IN_FLIGHT, self.backend.num_slots // _SLOTS_PER_SEQUENCE)
         self.max_in_flight = min(hardware.max_sequences, fitting)
-        self.description = f"{model.device}, {str(model.network.dtype).removeprefix('torch.')}"
+        self.description = model.description
         self.num_generated_tokens = 0
         self._eos_token_ids = model.eos_token_ids
         self._room = self._max_room = hardware.max_step_tokens

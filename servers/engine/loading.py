@@ -31,6 +31,7 @@ class LoadedModel:
     tokenizer: Any
     task: Task
     on_the_trie: Forward | None  # None for a model that must take the plain path
+    description: str
 
     @property
     def device(self) -> torch.device:
@@ -103,7 +104,9 @@ def _load(name: str, settings: LoadSettings, hardware: Hardware) -> LoadedModel:
         forward = FusedForward(network, head, hardware)
     elif is_whole and (is_on_the_trie or config.model_type in PADDED):
         replace_linear_layers(network, hardware)
-    return LoadedModel(network, tokenizer, task, forward)
+    where = " and ".join(sorted(map(str, places or [hardware.device])))
+    facts = [where, str(options["dtype"]).removeprefix("torch."), settings.quantize]
+    return LoadedModel(network, tokenizer, task, forward, ", ".join(filter(None, facts)))
 
 
 def _placement(config: Any, settings: LoadSettings, hardware: Hardware) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def _log_normalisers(logits: Tensor) -> Tensor:
     peaks, sums = logits.new_empty(2, len(logits), 1, dtype=torch.float32)
     for chunk, *results in zip(*(x.split(num_rows) for x in (logits, peaks, sums)), strict=True):
         exponentiate_(chunk.to(torch.float32, copy=True).mul_(LOG2_E), *results)
-    return (peaks / LOG2_E + sums.log())[:, 0]
+    return torch.log(sums).add_(peaks / LOG2_E)[:, 0]
 
 
 def _others(

@@ -184,6 +184,32 @@ async def test_top_logprobs_and_usage(post):
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (16, 2)
 
 
+@pytest.mark.parametrize(
+    ("prompt", "stop", "expected"),
+    [(COUNTING, ("8, 9",), " 7, "), (JAPANESE, (), "日本語日本語")],
+    ids=["a stop string over several tokens", "split characters"],
+)
+async def test_a_stream_adds_up_to_the_whole_text(model, prompt, stop, expected):
+    token_ids = await model.tokenizer.encode(prompt)
+    pieces = [piece async for piece in model.stream(token_ids, greedy(12, stop=stop))]
+    assert "".join(piece.text for piece in pieces) == expected
+    *others, last = (piece.finish_reason for piece in pieces)
+    assert (set(others), last) == ({None}, "stop" if stop else "length")
+
+
+async def test_prompt_logprobs_match_transformers(post, reference):
+    prompt = [6403, 1980, 253, 655]
+    _, reply = await post(prompt=prompt, max_tokens=1, prompt_logprobs=1)
+    first, *entries = reply["choices"][0]["prompt_logprobs"]
+    assert first is None
+    for token_id, entry, row in zip(prompt[1:], entries, reference(prompt)[:-1], strict=True):
+        assert entry[str(token_id)]["rank"] == max(each["rank"] for each in entry.values())
+        assert min(each["rank"] for each in entry.values()) == 1
+        for key, each in entry.items():
+            assert each["logprob"] == pytest.approx(row[int(key)].item(), abs=MAX_ERROR)
+    assert entries[0]["1980"]["decoded_token"] == " upon"
+
+
 async def test_needs_a_json_content_type(session, server_url):
     async with session.post(f"{server_url}/v1/completions", data='{"prompt": "Hi"}') as response:
         assert response.status == 400

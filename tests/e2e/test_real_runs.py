@@ -122,6 +122,15 @@ def test_generation_on_vllm_and_judging_on_the_local_process(tmp_path, vllm_url)
     assert metric(vllm_url, "generation_tokens_total") - before == len(PROMPTS) * BUDGET * STEP + 1
 
 
+def test_a_job_can_quantise_its_generator_and_judge_with_an_encoder_decoder(tmp_path):
+    settings = ["generator.quantize=8bit", "scorer.model=google/flan-t5-small", "search.budget=4"]
+    arguments = command(tmp_path, "--limit", "1", *(f"--set={each}" for each in settings))
+    subprocess.run(arguments, check=True)
+    assert "8bit" in (tmp_path / "out/model.log").read_text()
+    [record] = read_lines(tmp_path / "out/results.jsonl")
+    assert (record["status"], record["nodes"]) == ("ok", 4)
+
+
 def test_a_model_that_cannot_be_loaded_is_a_mistake(tmp_path):
     flags = ["--set", f"generator.model={tmp_path}"]
     done = subprocess.run(command(tmp_path, *flags), capture_output=True, text=True)

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import time
@@ -23,9 +24,9 @@ async def run(job, rows, out=None):
 
 
 @contextmanager
-def serving(model):
-    command = [LOOMWORK, "serve", model, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+def serving(*arguments, **variables):
+    command, env = [LOOMWORK, "serve", *arguments, "--port", "0"], os.environ | variables
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
         try:
             url = process.stdout.readline().strip()
             assert url, "loomwork serve did not start"
