@@ -1,6 +1,7 @@
 """Loads models and serves them: the body of `loomwork serve` and of a run's process."""
 
 import asyncio
+import gc
 import importlib.util
 import ipaddress
 import os
@@ -43,9 +44,10 @@ def serve(
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Before the slow part, so that a taken port fails at once.
     with _bind(host, port, is_guarded=bool(api_key)) as listener:
-        from loomwork.servers.app import create_app
-        from loomwork.servers.engine.core import load_engines
-        from loomwork.servers.engine.loop import EngineLoop
+        with _long_lived():
+            from loomwork.servers.app import create_app
+            from loomwork.servers.engine.core import load_engines
+            from loomwork.servers.engine.loop import EngineLoop
 
         engines = load_engines(models, cache_gib)
         for name, engine in engines.items():
@@ -60,6 +62,17 @@ def serve(
             address, port = listener.getsockname()[:2]
             on_ready(f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}")
             loop.run()
+
+
+@contextmanager
+def _long_lived() -> Iterator[None]:
+    """Spare the garbage collector, now and later, the million objects that the imports make."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 @contextmanager
