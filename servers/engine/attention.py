@@ -21,6 +21,7 @@ from loomwork.servers.engine.partition import Layout, Part, bucket
 _NEVER = 2**30  # the position of a padding key
 # Finite, so that a query which can see none of a part's keys gets weight 0 there instead of NaN.
 _MASKED = -1e30
+_PAGE_SLOTS = 32
 _KEY_ALIGNMENT = 16  # whole vectors for the reductions, and fewer shapes for the matmul library
 
 
@@ -42,9 +43,18 @@ class _Shape(NamedTuple):
     window: int | None
 
 
-class TreeAttention:
-    """Each layer's cache is [slots, key heads and then value heads, head size]."""
+def new_cache(keys_values: Tensor, num_slots: int) -> Tensor:
+    """For a layer with such keys and values for one token. Each slot has a row for each head."""
+    num_heads, size = keys_values.shape
+    return keys_values.new_empty(-(-num_slots // _PAGE_SLOTS) * _PAGE_SLOTS * num_heads, size)
 
+
+def _rows_of(slots: NDArray[np.int64], heads: NDArray[np.int64], num_heads: int) -> Any:
+    """Within a page, a head's rows lie together, since attention reads a head at a time."""
+    return slots + (slots // _PAGE_SLOTS * (2 * num_heads - 1) + heads) * _PAGE_SLOTS
+
+
+class TreeAttention:
     def __init__(
         self, layout: Layout, caches: list[Tensor], max_bucket_cost: int, relay: Relay
     ) -> None:
@@ -57,16 +67,16 @@ class TreeAttention:
     def __call__(self, layer: int, queries: Tensor, keys_values: Tensor, how: Scoring) -> Tensor:
         """From [tokens, heads, size] to [tokens, heads * size], which the next call overwrites."""
         cache = self._caches[layer]
-        num_heads, size = cache.shape[1] // 2, cache.shape[2]
+        num_heads, size = keys_values.shape[1] // 2, cache.shape[1]
         group = queries.shape[1] // num_heads
         shape = _Shape(cache.device, cache.dtype, num_heads, group, size, how.window)
         if not (plan := self._plans.get(shape)):
             plan = self._plans[shape] = _Plan(self._layout, self._max_bucket_cost, shape)
-        _widened(cache).index_copy_(0, plan.slots, _widened(keys_values))
+        _widened(cache).index_put_(plan.new_rows, _widened(keys_values))
         self._relay.pass_on(layer)
-        query_rows, cache_rows = queries.reshape(-1, group * size), cache.view(-1, size)
+        query_rows = queries.reshape(-1, group * size)
         for each in plan.buckets:
-            each.attend(query_rows, cache_rows, how)
+            each.attend(query_rows, cache, how)
         return plan.merge()
 
 
@@ -110,7 +120,8 @@ class _Plan:
         self._outputs = scratch.weights.new_empty(num_rows + 1, group * size)
         self._masses = scratch.scores.new_empty(2, num_rows + 1, group)  # peaks, and sums
         self._outputs[0], self._masses[0, 0], self._masses[1, 0] = 0, -torch.inf, 0
-        self.slots = _tensor(np.array(layout.slots), device)
+        new_rows = _rows_of(np.array(layout.slots)[:, None], np.arange(2 * num_heads), num_heads)
+        self.new_rows = (_tensor(new_rows, device),)
         self.buckets = []
         num_levels = 1 + max(each.levels.max() for each in padded)
         sources = np.zeros((num_levels, len(positions), num_heads), dtype=np.int64)
@@ -140,9 +151,12 @@ class _Plan:
         torch.index_select(self._outputs, 0, self._sources, out=self._own_outputs)
         for of_all, own in self._mass_pairs:
             torch.index_select(of_all, 0, self._sources, out=own)
-        scales = self._peaks.sub_(self._peaks.amax(0)).exp2_()
-        torch.div(scales, self._sums.mul_(scales).sum(0), out=self._shares)
         (merged, share), *others = self._levels
+        if others:
+            scales = self._peaks.sub_(self._peaks.amax(0)).exp2_()
+            torch.div(scales, self._sums.mul_(scales).sum(0), out=self._shares)
+        else:
+            torch.reciprocal(self._sums, out=self._shares)
         merged.mul_(share)
         for outputs, share in others:
             merged.addcmul_(outputs, share)
@@ -182,9 +196,10 @@ class _Bucket:
         num_parts, num_keys = indexes.slots.shape
         batch, height = num_parts * num_heads, indexes.queries.shape[1] * group
         heads = np.arange(num_heads)[:, None]
-        key_rows = (indexes.slots[:, None] * (2 * num_heads) + heads).ravel()
+        key_rows = _rows_of(indexes.slots[:, None], heads, num_heads).ravel()
+        value_rows = key_rows + num_heads * _PAGE_SLOTS
         self._query_rows = _tensor((indexes.queries[:, None] * num_heads + heads).ravel(), device)
-        self._cache_rows = _tensor(np.concatenate([key_rows, key_rows + num_heads]), device)
+        self._cache_rows = _tensor(np.concatenate([key_rows, value_rows]), device)
         query_positions = _tensor(positions[indexes.queries].repeat(group, axis=1), device)
         distance = query_positions[:, :, None] - _tensor(indexes.key_positions, device)[:, None]
         is_masked = (distance < 0) | (distance >= window) if window else distance < 0

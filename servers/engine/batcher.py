@@ -23,7 +23,7 @@ class Batch:
 
 
 class Batcher:
-    """A sequence is admitted with slots reserved for its next tokens.
+    """A sequence is admitted with slots reserved for its next tokens, which so lie together.
 
     If it uses them up and no more are spare, it waits again, at the front. So each admission
     brings it nearer to its end.
@@ -37,8 +37,7 @@ class Batcher:
         self.num_prompt_tokens = 0
         self.num_shared_prompt_tokens = 0
         self._max_sequences = max_sequences
-        self._reserved: dict[Sequence, int] = {}
-        self._num_reserved_slots = 0
+        self._reserves: dict[Sequence, list[int]] = {}
         # A ring holds the window, and as much again for the tokens being computed.
         self._window = window if window and 2 * window <= num_slots else None
 
@@ -54,7 +53,7 @@ class Batcher:
         """Forget a sequence, finished or not. What it computed stays cached."""
         self.waiting.pop(sequence, None)
         if tip := self.running.pop(sequence, None):
-            self._num_reserved_slots -= self._reserved.pop(sequence)
+            self.trie.free(self._reserves.pop(sequence))
             self.trie.release(tip)
 
     def plan(self, room: int) -> Batch:
@@ -87,46 +86,36 @@ class Batcher:
         for sequence, tip in batch.tips.items():
             if sequence.finish_reason:
                 self.remove(sequence)
-            elif tip.ring or self._take_reserved_slot(sequence, tip):
-                self.running[sequence] = self.trie.extend(tip, [sequence.picks[-1].token_id])
+                continue
+            if not (reserve := self._reserves[sequence]) and not tip.ring:
+                count = min(_num_to_reserve(sequence, tip.end), self.trie.num_available_slots)
+                reserve += self.trie.allocate(count)
+            if reserve or tip.ring:
+                token_id = sequence.picks[-1].token_id
+                self.running[sequence] = self.trie.extend(tip, [token_id], reserve)
             else:
                 self.remove(sequence)
                 self.waiting[sequence] = None
                 self.waiting.move_to_end(sequence, last=False)
-
-    @property
-    def _num_spare_slots(self) -> int:
-        return self.trie.num_available_slots - self._num_reserved_slots
-
-    def _reserve(self, sequence: Sequence, count: int) -> None:
-        self._reserved[sequence] = self._reserved.get(sequence, 0) + count
-        self._num_reserved_slots += count
-
-    def _take_reserved_slot(self, sequence: Sequence, tip: TrieNode) -> bool:
-        if not self._reserved[sequence]:
-            self._reserve(sequence, min(_num_to_reserve(sequence, tip.end), self._num_spare_slots))
-        if has_slot := self._reserved[sequence] > 0:
-            self._reserve(sequence, -1)
-        return has_slot
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._max_sequences:
             sequence = next(iter(self.waiting))
             tokens = sequence.prompt + sequence.output
             num_private = self._num_private_slots(sequence)
-            num_reserved = 0 if num_private else _num_to_reserve(sequence, len(tokens))
             tip = self.trie.root if num_private else self.trie.hold(tokens)
             num_shared = tip.end
-            if (num_private or len(tokens) - num_shared + num_reserved) > self._num_spare_slots:
+            num_needed = len(tokens) - num_shared + _num_to_reserve(sequence, len(tokens))
+            if (num_private or num_needed) > self.trie.num_available_slots:
                 self.trie.release(tip)
                 return
             if num_private:
                 tip = self.trie.hold_privately(num_private)
+            reserve = self._reserves[sequence] = self.trie.allocate(0 if tip.ring else num_needed)
             if num_shared < len(tokens):
-                tip = self.trie.extend(tip, tokens[num_shared:])
+                tip = self.trie.extend(tip, tokens[num_shared:], reserve)
             del self.waiting[sequence]
             self.running[sequence] = tip
-            self._reserve(sequence, num_reserved)
             self.num_prompt_tokens += len(tokens)
             self.num_shared_prompt_tokens += num_shared
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from loomwork.clients.errors import JobError
-from loomwork.servers.engine.attention import Scoring, TreeAttention
+from loomwork.servers.engine.attention import Scoring, TreeAttention, new_cache
 from loomwork.servers.engine.backend import CacheBudget, Decide, Load, count_slots
 from loomwork.servers.engine.batcher import Batch, Batcher
 from loomwork.servers.engine.forward import Forward
@@ -38,7 +38,7 @@ class TreeBackend:
             slot_bytes[entry.device] += entry.nbytes
         self.num_slots = count_slots(slot_bytes, budget)
         try:
-            self._caches = [entry.new_empty(self.num_slots, *entry.shape) for entry in entries]
+            self._caches = [new_cache(entry, self.num_slots) for entry in entries]
         except RuntimeError as error:
             gib = self.num_slots * slot_bytes.total() / 2**30
             raise JobError(f"no memory for a cache of {gib:.1f} GiB") from error

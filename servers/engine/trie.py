@@ -1,6 +1,6 @@
 """The KV cache's bookkeeping: a compressed trie of tokens, each with one slot of the cache.
 
-Ownership: a slot is either on the free list or belongs to exactly one node. A sequence holds
+Ownership: a slot is on the free list, in one sequence's reserve, or in one node. A sequence holds
 every node from the root to its tip; a node that nobody holds stays cached until evicted.
 
 Tokens enter the trie before they are computed, so requests that arrive together share the work
@@ -63,17 +63,21 @@ class TokenTrie:
 
     def hold_privately(self, num_slots: int) -> TrieNode:
         """An empty private node."""
-        return TrieNode(self.root, 0, [], [], num_holders=1, ring=self._allocate(num_slots))
+        return TrieNode(self.root, 0, [], [], num_holders=1, ring=self.allocate(num_slots))
 
-    def extend(self, tip: TrieNode, tokens: list[int]) -> TrieNode:
-        """Move a holder on by one token, or by several of which the first is new to `tip`."""
+    def extend(self, tip: TrieNode, tokens: list[int], reserve: list[int]) -> TrieNode:
+        """Move a holder on by one token, or by several of which the first is new to `tip`.
+
+        New tokens take their slots from the front of `reserve`.
+        """
         if child := tip.children.get(tokens[0]):
             assert len(tokens) == 1
             return self._enter(child, 1)
         if tip.ring:
             slots = [tip.ring[(tip.end + i) % len(tip.ring)] for i in range(len(tokens))]
         else:
-            slots = self._allocate(len(tokens))
+            slots = reserve[: len(tokens)]
+            del reserve[: len(tokens)]
         if tip.num_holders == 1 and not tip.children:
             tip.tokens += tokens
             tip.slots += slots
@@ -82,9 +86,12 @@ class TokenTrie:
         tip.children[tokens[0]] = child
         return child
 
+    def free(self, slots: list[int]) -> None:
+        self._free += reversed(slots)
+
     def release(self, tip: TrieNode) -> None:
         if tip.ring:
-            self._free += tip.ring
+            self.free(tip.ring)
             return
         for node in tip.lineage():
             node.num_holders -= 1
@@ -103,16 +110,16 @@ class TokenTrie:
         node.num_holders += 1
         return node
 
-    def _allocate(self, count: int) -> list[int]:
+    def allocate(self, count: int) -> list[int]:
         while len(self._free) < count:
             node, _ = self._idle.popitem(last=False)
             assert node.parent is not None
             assert not node.children
             del node.parent.children[node.tokens[0]]
             self._num_idle_slots -= len(node.slots)
-            self._free += reversed(node.slots)
+            self.free(node.slots)
         slots = self._free[: -count - 1 : -1]
-        del self._free[-count:]
+        del self._free[len(self._free) - count :]
         return slots
 
 

@@ -66,6 +66,7 @@ def check_slots_are_conserved(batcher):
     trie = batcher.trie
     slots, stack = list(trie._free), [trie.root]
     slots += [slot for tip in batcher.running.values() for slot in tip.ring]
+    slots += [slot for reserve in batcher._reserves.values() for slot in reserve]
     while stack:
         node = stack.pop()
         slots += node.slots
@@ -106,7 +107,6 @@ def play_a_random_workload(seed, num_slots, room, num_lanes, window):
         check_slots_are_conserved(batcher)
     assert all(len(each.picks) == each.max_tokens for each in kept)
     assert batcher.trie.num_available_slots == num_slots
-    assert batcher._num_reserved_slots == 0
 
 
 def test_siblings_compute_their_prefix_once_and_attend_to_it_together():
