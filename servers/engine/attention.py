@@ -14,14 +14,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from loomwork.servers.engine.exponentials import LOG2_E, exponentiate_
+from loomwork.servers.engine.exponentials import exponentiate_
 from loomwork.servers.engine.lanes import Relay
 from loomwork.servers.engine.partition import Layout, Part, bucket
 
 _NEVER = 2**30  # the position of a padding key
 # Finite, so that a query which can see none of a part's keys gets weight 0 there instead of NaN.
-_MASKED = -1e30
+# A power of two, so that scaling it rounds nothing.
+_MASKED = -(2.0**100)
 _PAGE_SLOTS = 32
+_MIN_CLEAR_KEYS = 128  # with fewer, a mask over whole rows is as fast
 _KEY_ALIGNMENT = 16  # whole vectors for the reductions, and fewer shapes for the matmul library
 
 
@@ -118,8 +120,8 @@ class _Plan:
         scratch = _Scratch(padded, shape)
         # One more row, of no weight, stands for a level at which a query has no part.
         self._outputs = scratch.weights.new_empty(num_rows + 1, group * size)
-        self._masses = scratch.scores.new_empty(2, num_rows + 1, group)  # peaks, and sums
-        self._outputs[0], self._masses[0, 0], self._masses[1, 0] = 0, -torch.inf, 0
+        self._masses = scratch.scores.new_empty(2, num_rows + 1, group)  # shifts, and sums
+        self._outputs[0], self._masses[0, 0], self._masses[1, 0] = 0, torch.inf, 0
         new_rows = _rows_of(np.array(layout.slots)[:, None], np.arange(2 * num_heads), num_heads)
         self.new_rows = (_tensor(new_rows, device),)
         self.buckets = []
@@ -139,21 +141,21 @@ class _Plan:
         self._own_outputs = self._outputs.new_empty(ordered.size, group * size)
         self._own_masses = self._masses.new_empty(2, ordered.size, group)
         self._mass_pairs = list(zip(self._masses, self._own_masses, strict=True))
-        self._peaks, self._sums = self._own_masses.view(2, len(ordered), -1, 1)
-        self._shares = torch.empty_like(self._peaks, dtype=self._outputs.dtype)
+        self._shifts, self._sums = self._own_masses.view(2, len(ordered), -1, 1)
+        self._shares = torch.empty_like(self._shifts, dtype=self._outputs.dtype)
         levels = self._own_outputs.view(len(ordered), -1, size)
         self._levels = list(zip(levels, self._shares, strict=True))
         self._merged = levels[0].view(len(positions), -1)
         self._dtype = shape.dtype
 
     def merge(self) -> Tensor:
-        """Each query's parts are sums of values times 2 ** (score - the part's peak)."""
+        """Each query's parts are sums of values times e ** score, each with its own shift."""
         torch.index_select(self._outputs, 0, self._sources, out=self._own_outputs)
         for of_all, own in self._mass_pairs:
             torch.index_select(of_all, 0, self._sources, out=own)
         (merged, share), *others = self._levels
         if others:
-            scales = self._peaks.sub_(self._peaks.amax(0)).exp2_()
+            scales = torch.sub(self._shifts.amin(0), self._shifts).exp2_()
             torch.div(scales, self._sums.mul_(scales).sum(0), out=self._shares)
         else:
             torch.reciprocal(self._sums, out=self._shares)
@@ -192,7 +194,7 @@ class _Bucket:
         outputs: Tensor,
         masses: Tensor,
     ) -> None:
-        device, _, num_heads, group, size, window = shape
+        device, _, num_heads, group, size, _ = shape
         num_parts, num_keys = indexes.slots.shape
         batch, height = num_parts * num_heads, indexes.queries.shape[1] * group
         heads = np.arange(num_heads)[:, None]
@@ -200,10 +202,6 @@ class _Bucket:
         value_rows = key_rows + num_heads * _PAGE_SLOTS
         self._query_rows = _tensor((indexes.queries[:, None] * num_heads + heads).ravel(), device)
         self._cache_rows = _tensor(np.concatenate([key_rows, value_rows]), device)
-        query_positions = _tensor(positions[indexes.queries].repeat(group, axis=1), device)
-        distance = query_positions[:, :, None] - _tensor(indexes.key_positions, device)[:, None]
-        is_masked = (distance < 0) | (distance >= window) if window else distance < 0
-        self._mask = (is_masked * _MASKED).view(num_parts, 1, -1)
 
         self._flat_queries = _carve(scratch.queries, len(self._query_rows), group * size)
         self._flat_keys_values = _carve(scratch.keys_values, len(self._cache_rows), size)
@@ -211,28 +209,43 @@ class _Bucket:
         keys, self._values = self._flat_keys_values.view(2, batch, num_keys, size)
         self._keys = keys.mT
         self._scores = _carve(scratch.scores, batch, height, num_keys)
-        self._scores_by_part = self._scores.view(num_parts, num_heads, -1)
+        self._mask = _mask(positions[indexes.queries], indexes.key_positions, shape)
+        by_part = self._scores.view(num_parts, num_heads, height, num_keys)
+        self._maskable = by_part[..., num_keys - self._mask.shape[-1] :]
         is_narrow = scratch.weights is not scratch.scores
         self._narrow = _carve(scratch.weights, batch, height, num_keys) if is_narrow else None
         self._outputs = outputs.view(batch, height, size)
-        self._peaks, self._sums = masses.view(2, batch, height, 1)
+        self._shifts, self._sums = masses.view(2, batch, height, 1)
 
     def attend(self, query_rows: Tensor, cache_rows: Tensor, how: Scoring) -> None:
         torch.index_select(query_rows, 0, self._query_rows, out=self._flat_queries)
         torch.index_select(cache_rows, 0, self._cache_rows, out=self._flat_keys_values)
-        scores, narrow, by_part = self._scores, self._narrow, self._scores_by_part
+        scores, narrow = self._scores, self._narrow
         if narrow is None or how.in_float32:
             torch.bmm(self._queries.float(), self._keys.float(), out=scores)
         else:
             scores.copy_(torch.bmm(self._queries, self._keys, out=narrow))
         if how.softcap:
             scores.mul_(how.scaling / how.softcap).tanh_()
-        torch.add(self._mask, by_part, alpha=(how.softcap or how.scaling) * LOG2_E, out=by_part)
-        exponentiate_(scores, self._peaks, self._sums)
+        self._maskable.add_(self._mask)
+        exponentiate_(scores, how.softcap or how.scaling, self._shifts, self._sums)
         if narrow is None:
             torch.bmm(scores, self._values.float(), out=self._outputs)
         else:
             torch.bmm(narrow.copy_(scores), self._values, out=self._outputs)
+
+
+def _mask(queries: NDArray[np.int32], keys: NDArray[np.int32], shape: _Shape) -> Tensor:
+    """From positions. It leaves out the first keys, as far as every query sees them."""
+    window = shape.window or _NEVER
+    is_clear = (keys <= queries.min(1)[:, None]) & (keys > queries.max(1)[:, None] - window)
+    start = np.append(is_clear.all(0), False).argmin() // _KEY_ALIGNMENT * _KEY_ALIGNMENT
+    if start < _MIN_CLEAR_KEYS:
+        start = 0
+    rows = _tensor(queries.repeat(shape.group, axis=1), shape.device)
+    distance = rows[:, None, :, None] - _tensor(keys[:, start:], shape.device)[:, None, None]
+    is_masked = (distance < 0) | (distance >= window) if shape.window else distance < 0
+    return is_masked * _MASKED
 
 
 def _tensor(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -9,7 +9,11 @@ from torch import Tensor
 LOG2_E = math.log2(math.e)
 
 
-def exponentiate_(values: Tensor, peaks: Tensor, sums: Tensor) -> None:
-    """Overwrite each float32 row with 2 ** (row - its peak), and fill in the peaks and new sums."""
-    torch.amax(values, -1, keepdim=True, out=peaks)
-    torch.sum(values.sub_(peaks).exp2_(), -1, keepdim=True, out=sums)
+def exponentiate_(values: Tensor, scale: float, shifts: Tensor, sums: Tensor) -> None:
+    """Overwrite each float32 row with e ** (scale * row) * 2 ** shift, whose largest is 1.
+
+    Fills in each row's shift and its new sum.
+    """
+    torch.amax(values, -1, keepdim=True, out=shifts).mul_(-scale * LOG2_E)
+    torch.add(shifts, values, alpha=scale * LOG2_E, out=values)
+    torch.sum(values.exp2_(), -1, keepdim=True, out=sums)

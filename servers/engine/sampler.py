@@ -59,10 +59,10 @@ def score_prompt(sequence: Sequence, logits: Tensor, start: int) -> None:
 
 def _log_normalisers(logits: Tensor) -> Tensor:
     num_rows = -(-_CPU_CHUNK_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
-    peaks, sums = logits.new_empty(2, len(logits), 1, dtype=torch.float32)
-    for chunk, *results in zip(*(x.split(num_rows) for x in (logits, peaks, sums)), strict=True):
-        exponentiate_(chunk.to(torch.float32, copy=True).mul_(LOG2_E), *results)
-    return torch.log(sums).add_(peaks / LOG2_E)[:, 0]
+    shifts, sums = logits.new_empty(2, len(logits), 1, dtype=torch.float32)
+    for chunk, *results in zip(*(x.split(num_rows) for x in (logits, shifts, sums)), strict=True):
+        exponentiate_(chunk.to(torch.float32, copy=True), 1, *results)
+    return torch.log(sums).sub_(shifts / LOG2_E)[:, 0]
 
 
 def _others(
