@@ -20,7 +20,7 @@ from loomwork.servers.engine.sequence import Outcome, Sequence
 from loomwork.servers.engine.trie import TrieNode
 
 # With fewer, the time goes into reading the weights, which every lane does for itself.
-_MIN_LANE_TOKENS = 24
+_MIN_LANE_TOKENS = 56
 
 
 class TreeBackend:

@@ -49,7 +49,7 @@ def test_a_real_model_matches_whatever_the_chunking_and_eviction(
 def test_a_seeded_sequence_is_the_same_alone_and_in_a_batch(real):
     prompt = [6403, 1980, 253, 655]
     [alone] = generate(engine_for(real), [prompt], seed=1)
-    others = [[token] * 5 for token in range(100, 170)]
+    others = [[token] * 5 for token in range(100, 220)]
     crowd = generate(engine_for(real, num_lanes=2), [prompt, [*prompt, 4], *others], seed=1)
     assert crowd[0].output == alone.output
 
