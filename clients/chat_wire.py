@@ -6,6 +6,8 @@ from msgspec import Meta, Struct
 
 from loomwork.clients.wire import FinishReason, NumLogprobs, NumTokens, SamplingRequest
 
+Empty = Annotated[list[object], Meta(max_length=0)]
+
 
 class TextPart(Struct):
     type: Literal["text"]
@@ -17,7 +19,7 @@ class Turn(Struct):
 
     role: str
     content: str | list[TextPart]
-    tool_calls: Annotated[list[object], Meta(max_length=0)] | None = None
+    tool_calls: Empty | None = None
 
 
 class ChatRequest(SamplingRequest):
@@ -26,6 +28,7 @@ class ChatRequest(SamplingRequest):
     max_tokens: NumTokens | None = None  # its older name
     logprobs: bool | None = False
     top_logprobs: NumLogprobs | None = None
+    tools: Empty | None = None
 
 
 class Said(Struct, omit_defaults=True):

@@ -12,7 +12,7 @@ from loomwork.clients.requests import Prompt, Reading, Readout, Sample, Sampling
 from loomwork.clients.tasks import gather
 from loomwork.clients.tokenizer import RemoteTokenizer
 from loomwork.clients.vllm import VllmClient, list_models
-from loomwork.clients.wire import Choice, ModelCard, Task
+from loomwork.clients.wire import Choice, ModelCard, Quantize, Task
 
 _DEFAULT_IN_FLIGHT = 256
 # A mistyped URL should fail in seconds, so the start of a run has little patience.
@@ -30,8 +30,10 @@ class Model:
         context_tokens: int,
         max_in_flight: int,
         task: Task = "causal",
+        quantize: Quantize | None = None,
     ) -> None:
         self.task = task
+        self.quantize = quantize
         self.name = name
         self.context_tokens = context_tokens
         self.max_in_flight = max_in_flight  # sequences, for each replica
@@ -94,7 +96,7 @@ async def connect(
     max_in_flight: int | None = None,
 ) -> Model:
     """Find a model on every server. With no name, the first server must have only one."""
-    cards = []
+    cards, forms = [], set()
     listings = await gather(_list_models(transport) for transport in transports)
     for transport, listing in zip(transports, listings, strict=True):
         served = {card.id: card for card in listing}
@@ -104,6 +106,9 @@ async def connect(
             wanted = "name one with --model" if name is None else f"not {name}"
             raise JobError(f"{transport.url} serves {', '.join(served) or 'nothing'}: {wanted}")
         card = served[name]
+        forms.add(card.quantize)
+        if len(forms) > 1:
+            raise JobError(f"{transport.url} quantises {name} otherwise than the servers before it")
         # vLLM gives no length for a LoRA adapter, which has that of the model beside it.
         lengths = [other.max_model_len for other in (card, *listing) if other.max_model_len]
         if not lengths:
@@ -112,7 +117,9 @@ async def connect(
     assert name is not None
     context_tokens, advised_in_flight = map(min, zip(*cards, strict=True))
     pool = ReplicaPool([VllmClient(transport, name) for transport in transports], patience)
-    return Model(name, pool, context_tokens, max_in_flight or advised_in_flight, card.task)
+    return Model(
+        name, pool, context_tokens, max_in_flight or advised_in_flight, card.task, card.quantize
+    )
 
 
 async def _list_models(transport: Transport) -> list[ModelCard]:

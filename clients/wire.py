@@ -30,6 +30,7 @@ def token_key(token_id: int) -> str:
 
 FinishReason = Literal["stop", "length"]
 Task = Literal["causal", "encoder-decoder", "classifier"]
+Quantize = Literal["8bit", "4bit"]
 Inputs = str | list[TokenId | str | list[TokenId]]
 NumTokens = Annotated[int, Meta(ge=1)]
 NumLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -40,13 +41,17 @@ class StreamOptions(Struct, forbid_unknown_fields=True):
     include_usage: bool | None = None
 
 
+class PlainText(Struct):
+    type: Literal["text"]
+
+
 class SamplingRequest(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
     """What a completion and a chat completion have in common."""
 
     model: str | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = 1
     min_tokens: Annotated[int, Meta(ge=0)] = 0
-    # vLLM fills the next five from the model's generation config when they are left out.
+    # Left out, the next five come from the model's generation config.
     temperature: Annotated[float, Meta(ge=0, le=MAX_FACTOR)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -54,6 +59,8 @@ class SamplingRequest(Struct, forbid_unknown_fields=True, omit_defaults=True, kw
     repetition_penalty: Annotated[float, Meta(ge=1 / MAX_FACTOR, le=MAX_FACTOR)] | None = None
     frequency_penalty: Zero | None = None
     presence_penalty: Zero | None = None
+    logit_bias: Annotated[dict[str, float], Meta(max_length=0)] | None = None
+    response_format: PlainText | None = None
     seed: int | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     skip_special_tokens: bool = True
@@ -68,6 +75,8 @@ class CompletionRequest(SamplingRequest):
     max_tokens: NumTokens | None = 16  # null: as many as the context holds
     logprobs: NumLogprobs | None = None
     prompt_logprobs: NumLogprobs | None = None
+    echo: bool | None = False
+    best_of: Annotated[int, Meta(ge=1, le=1)] | None = None
     logprob_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_NAMED_TOKENS)] | None = None
     add_special_tokens: bool = True
     return_token_ids: bool = False
@@ -175,6 +184,7 @@ class ModelCard(Struct):
     # The local process's extensions: how many sequences in flight keep it full, and what it is.
     max_in_flight: int | None = None
     task: Task = "causal"
+    quantize: Quantize | None = None
 
 
 class ModelList(Struct):

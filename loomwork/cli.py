@@ -131,7 +131,11 @@ def chat(
     logging.basicConfig(format="%(message)s")
     flags: dict[str, Any] = {"generator.model": model, "generator.servers": server}
     flags |= {"input.chat": False} if raw else {}
-    raise typer.Exit(chat_in_terminal(load_job(CHAT_JOB, _overrides(flags, settings)), system))
+    overrides = _overrides(flags, settings)
+    for key, _ in overrides:
+        if not key.startswith(("generator.", "local.", "input.chat")):
+            raise JobError(f"a chat takes only the settings of generator and local, not {key}")
+    raise typer.Exit(chat_in_terminal(load_job(CHAT_JOB, overrides), system))
 
 
 def _overrides(flags: dict[str, Any], settings: list[str] | None) -> list[tuple[str, Any]]:

@@ -8,6 +8,7 @@ from loomwork.clients.errors import JobError, RequestRejected
 from loomwork.clients.log import log
 from loomwork.clients.model import Model
 from loomwork.clients.requests import Message
+from loomwork.clients.wire import MAX_STOP_STRINGS
 from loomwork.orchestrator.job import GeneratorSettings, Job
 from loomwork.orchestrator.models import (
     LocalProvider,
@@ -26,7 +27,7 @@ class Conversation:
     ) -> None:
         self.was_cut_off = False
         self._model = model
-        self._sampling = sampling_for(settings, 1, settings.max_tokens, settings.min_tokens)
+        self._settings = settings
         self._chat = chat
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[Message] = []
@@ -37,8 +38,10 @@ class Conversation:
     async def reply_to(self, text: str) -> AsyncGenerator[str]:
         """A reply that is stopped early is remembered as far as it came."""
         turns, prompt = await self._fit([*self._turns, {"role": "user", "content": text}])
+        max_tokens = min(self._settings.max_tokens, self._model.context_tokens - len(prompt))
+        sampling = sampling_for(self._settings, 1, max_tokens, self._settings.min_tokens)
         reply = ""
-        async with aclosing(self._model.stream(prompt, self._sampling)) as pieces:
+        async with aclosing(self._model.stream(prompt, sampling)) as pieces:
             async for piece in pieces:
                 reply += piece.text
                 if self._chat:
@@ -49,7 +52,7 @@ class Conversation:
     async def _fit(self, turns: list[Message]) -> tuple[list[Message], list[int]]:
         """The latest turns that leave room for a reply, and their prompt."""
         context = self._model.context_tokens
-        max_prompt_tokens = max(context - self._sampling.max_tokens, context // 2)
+        max_prompt_tokens = max(context - self._settings.max_tokens, context // 2)
         for first in range(0, len(turns), 2):
             if len(prompt := await self._encode(turns[first:])) <= max_prompt_tokens:
                 break
@@ -74,6 +77,8 @@ class Conversation:
 async def open_conversation(
     job: Job, system: str | None, provider: LocalProvider, log_file: Path
 ) -> AsyncIterator[Conversation]:
+    if len(job.generator.stop) > MAX_STOP_STRINGS:
+        raise JobError(f"a chat can have {MAX_STOP_STRINGS} stop strings at most")
     # A person is waiting, so a server that has gone is reported at once.
     generator = job.generator.model_copy(update={"outage_seconds": 0})
     job = await with_default_model(job.model_copy(update={"generator": generator}), provider)

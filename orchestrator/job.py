@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from loomwork.clients.wire import MAX_FACTOR
+from loomwork.clients.wire import MAX_FACTOR, Quantize
 from loomwork.orchestrator.templates import Template
 
 DEFAULT_JUDGE_TEMPLATE = '''\
@@ -73,7 +73,7 @@ class LoadSettings(Section):
     """How the local process loads a model."""
 
     dtype: Dtype = "auto"
-    quantize: Literal["8bit", "4bit"] | None = None
+    quantize: Quantize | None = None
     device_map: Text | dict[str, int | Text] | None = None
     trust_remote_code: bool = False
 
@@ -87,12 +87,6 @@ class ModelSettings(LoadSettings):
     max_in_flight: Count | None = None
     timeout_seconds: float = Field(default=600.0, gt=0)
     outage_seconds: float = Field(default=3600.0, ge=0)
-
-    @model_validator(mode="after")
-    def _check_quantize(self) -> Self:
-        if self.servers and self.quantize:
-            raise ValueError("quantize is for the local process; a server loads its own model")
-        return self
 
 
 class GeneratorSettings(ModelSettings):

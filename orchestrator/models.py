@@ -38,14 +38,14 @@ def shares_generator(scorer: ModelSettings) -> bool:
     return scorer.model is None and not scorer.servers
 
 
-def with_model(settings: S, name: str | None) -> S:
-    return settings.model_copy(update={"model": name})
+def as_served(settings: S, model: Model) -> S:
+    return settings.model_copy(update={"model": model.name, "quantize": model.quantize})
 
 
 async def with_default_model(job: Job, provider: LocalProvider) -> Job:
     if job.generator.model or job.generator.servers:
         return job
-    generator = with_model(job.generator, await provider.default_model())
+    generator = job.generator.model_copy(update={"model": await provider.default_model()})
     return job.model_copy(update={"generator": generator})
 
 
@@ -76,6 +76,9 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
                 transports = [Transport(session, local_url)]
             patience = Patience(role.timeout_seconds, role.outage_seconds)
             models[key] = await connect(role.model, transports, patience, role.max_in_flight)
+        for key, role in zip(keys, roles, strict=True):
+            if role.quantize and role.quantize != (model := models[key]).quantize:
+                raise JobError(f"quantize is {role.quantize}, but {model.name} is not served so")
         yield Models(models[keys[0]], [models[key] for key in keys[1:]])
 
 
@@ -104,7 +107,8 @@ def _local_models(roles: list[ModelSettings]) -> dict[str, LoadSettings]:
         if role.model and not role.servers:
             merged = given.setdefault(role.model, {})
             own = role.model_dump(include=set(LoadSettings.model_fields), exclude_defaults=True)
-            for name, value in own.items():
+            # Leaving this one out is a choice too: it asks for the whole weights.
+            for name, value in (own | {"quantize": role.quantize}).items():
                 if merged.setdefault(name, value) != value:
                     raise JobError(f"{role.model} is given two values of {name}")
     return {model: LoadSettings(**settings) for model, settings in given.items()}

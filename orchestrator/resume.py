@@ -8,7 +8,7 @@ from loomwork.orchestrator.models import shares_generator
 
 # These say how a model is reached, and nothing about what it is asked.
 _MAY_CHANGE = ModelSettings.model_fields.keys() - {"model", "quantize"}
-_UNSET = {"model": None, "chat": "auto"}
+_UNSET = {"model": None, "chat": "auto", "quantize": None}
 
 
 def continued(job: Job, stored: Job) -> Job:

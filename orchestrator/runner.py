@@ -17,11 +17,11 @@ from loomwork.orchestrator.journal import Diverged
 from loomwork.orchestrator.models import (
     LocalProvider,
     Models,
+    as_served,
     open_models,
     resolve_chat,
     shares_generator,
     with_default_model,
-    with_model,
 )
 from loomwork.orchestrator.progress import EventSink, Progress
 from loomwork.orchestrator.prompts import PromptBuilder
@@ -64,6 +64,8 @@ async def run_job(
             scheduler = Scheduler(max_idle=max(_MIN_IDLE_SEARCHES, capacity // 8))
             async with background(scheduler.run()):
                 searcher = await _prepare(job, models, scheduler, progress, on_event)
+                if store.job:
+                    resume.continued(searcher.job, store.job)  # the servers may have changed
                 await store.begin(searcher.job, progress.total_rows)
                 progress.started = time.monotonic()
                 searches = _Rows(searcher, scheduler, store, announcer)
@@ -88,12 +90,12 @@ async def _prepare(
     for settings, judge in zip(job.scorer, models.judges, strict=True):
         scorer = await QuestionScorer.create(settings, judge, ticket)
         scorers.append(scorer)
-        name = None if shares_generator(settings) else judge.name
-        scorer_settings.append(with_model(scorer.settings, name))
+        is_shared = shares_generator(settings)
+        scorer_settings.append(scorer.settings if is_shared else as_served(scorer.settings, judge))
     scheduler.retire(ticket)
     resolved = {
         "input": job.input.model_copy(update={"chat": chat}),
-        "generator": with_model(job.generator, generator.name),
+        "generator": as_served(job.generator, generator),
         "scorer": scorer_settings,
     }
     job = job.model_copy(update=resolved)

@@ -65,6 +65,7 @@ class _Routes:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
         with suppress(ConnectionError):  # the reader has left
             await response.prepare(request)
+            await response.write(_events(generation.first_chunks()))
             try:
                 async with aclosing(self._loop.follow(engine, generation.sequences)) as updates:
                     async for news in updates:
@@ -88,8 +89,14 @@ class _Routes:
 
     async def models(self, _: web.Request) -> web.Response:
         cards = [
-            wire.ModelCard(name, e.context_tokens, max_in_flight=e.max_in_flight, task=e.task)
-            for name, e in self._engines.items()
+            wire.ModelCard(
+                name,
+                engine.context_tokens,
+                max_in_flight=engine.max_in_flight,
+                task=engine.task,
+                quantize=engine.quantize,
+            )
+            for name, engine in self._engines.items()
         ]
         return _reply(wire.ModelList(cards))
 

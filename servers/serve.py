@@ -86,6 +86,7 @@ def _bind(host: str, port: int, is_guarded: bool) -> Iterator[socket.socket]:
                     f"other machines could reach {host}, so put a key in {API_KEY_VARIABLE} first"
                 )
             listener.bind(address)
+            listener.listen()  # until then, another process could bind it too
         except (OSError, UnicodeError) as error:
             raise JobError(f"cannot listen on port {port} of {host}: {error}") from error
         yield listener

@@ -39,13 +39,13 @@ def draw_responses(count: int) -> list[str]:
     return [" ".join(random.choices(VOCABULARY.split(), k=RESPONSE_WORDS)) for _ in range(count)]
 
 
-def on_a_server(url: str) -> int:
+def on_a_server(url: str, word_lists: list[list[str]]) -> int:
     """Both servers get the same requests: one for each prompt, all at once."""
 
     async def score(server: Server, prompt: str) -> None:
         await server.score(prompt, draw_responses(NUM_RESPONSES))
 
-    return run_peer(score, url, JOB, fresh_prompts(draw_words(NUM_PROMPTS, 170)))
+    return run_peer(score, url, JOB, fresh_prompts(word_lists))
 
 
 class Padded:
@@ -81,12 +81,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
-    padded = Padded()
-    with local_process(JOB.generator.model) as local:
+    padded, word_lists = Padded(), draw_words(NUM_PROMPTS, 170)
+    with local_process(JOB.generator.model, "--dtype", "bfloat16") as local:
         systems = {
             "Padded transformers batches": partial(per_second, padded, 8),
-            "vLLM": partial(per_second, on_a_server, options.server),
-            LOCAL: partial(per_second, on_a_server, local),
+            "vLLM": partial(per_second, on_a_server, options.server, word_lists),
+            LOCAL: partial(per_second, on_a_server, local, word_lists),
         }
         take_turns(systems, 1)  # warms each up
         rates = take_turns(systems, options.rounds)

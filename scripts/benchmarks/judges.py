@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import logging
+import time
 import tomllib
 from statistics import fmean
 
@@ -23,9 +24,9 @@ MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", 
 MODELS += ["google/flan-t5-small", "google/flan-t5-base"]
 
 
-async def score_cases(url: str) -> list[tuple[list[Score], list[Score]]]:
-    """For each question, the scores of its yes cases and of its no cases."""
-    scheduler, scores = Scheduler(max_idle=1), []
+async def score_cases(url: str) -> tuple[list[tuple[list[Score], list[Score]]], float]:
+    """For each question, the scores of its yes and of its no cases. Then the seconds they took."""
+    scheduler, scores, seconds = Scheduler(max_idle=1), [], 0.0
     async with open_session() as session, background(scheduler.run()):
         model = await connect(None, [Transport(session, url)], Patience())
         ticket = await scheduler.admit()
@@ -33,18 +34,20 @@ async def score_cases(url: str) -> list[tuple[list[Score], list[Score]]]:
             settings = QuestionsSettings(questions=[case["question"]], min_coverage=0)
             scorer = await QuestionScorer.create(settings, model, ticket)
             row = Case(CASES["prompt"], {}, ticket)
+            start = time.perf_counter()
             yes, no = [await scorer.score(row, case[answer]) for answer in ("yes", "no")]
+            seconds += time.perf_counter() - start
             scores.append((yes, no))
-    return scores
+    return scores, seconds
 
 
 def auc(yes: list[Score], no: list[Score]) -> float:
-    return fmean(a.value > b.value for a in yes for b in no)
+    return fmean((a.value > b.value) + (a.value == b.value) / 2 for a in yes for b in no)
 
 
 def measure(model: str) -> list[str]:
     with local_process(model) as url:
-        scores = asyncio.run(score_cases(url))
+        scores, _ = asyncio.run(score_cases(url))
     coverage = fmean(c for yes, no in scores for score in yes + no for c in score.coverage.values())
     return [model, *(f"{auc(*pair):.2f}" for pair in scores), f"{coverage:.2f}"]
 

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import logging
-import time
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -20,11 +19,9 @@ FORMS = {
 
 def measure(model: str, forms: list[str]) -> Iterator[list[str]]:
     exact: list[float] = []
-    for form in forms:
+    for form in dict.fromkeys(["float32", *forms]):
         with local_process(model, *FORMS[form]) as url:
-            start = time.perf_counter()
-            pairs = asyncio.run(score_cases(url))
-            seconds = time.perf_counter() - start
+            pairs, seconds = asyncio.run(score_cases(url))
         values = [score.value for yes, no in pairs for score in yes + no]
         exact = exact or values
         errors = [abs(value - true) for value, true in zip(values, exact, strict=True)]

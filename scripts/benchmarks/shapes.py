@@ -72,7 +72,7 @@ def main() -> None:
     with urllib.request.urlopen(f"{options.server}/v1/models") as response:
         model = json.load(response)["data"][0]["id"]
     print(f"{model}; {describe_machine('treequest', 'torch', 'transformers')}")
-    with local_process(model) as local:
+    with local_process(model, "--dtype", "bfloat16") as local:
         setting = model, options.server, local
         compare(Shape([170] * 2, narrow(8)), *setting, 1)  # warms each server up
         print_table(

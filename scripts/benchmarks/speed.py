@@ -85,7 +85,7 @@ def main() -> None:
         flops.append(matmul_flops(job.generator.model))
         return reported
 
-    with local_process(job.generator.model) as local:
+    with local_process(job.generator.model, "--dtype", "bfloat16") as local:
         runs = {name: (vllm, partial(run_peer, peer, vllm, job)) for name, peer in PEERS.items()}
         like_for_like = partial(run_peer, search_with_treequest, vllm, job, logprobs=True)
         runs["TreeQuest, asking for log-probabilities too"] = vllm, like_for_like

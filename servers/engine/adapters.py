@@ -54,5 +54,5 @@ class Adapter:
         is_tied = ends[1] is not None and ends[0].weight is ends[1].weight
         if is_tied and any(key.startswith(end_names) for key in self._shapes):
             may_merge = False
-        adapted: Any = PeftModel.from_pretrained(network, self._name)
+        adapted: Any = PeftModel.from_pretrained(network, self._name, strict_adapter_check="error")
         return adapted.merge_and_unload() if may_merge else adapted.get_base_model()

@@ -6,6 +6,11 @@ import torch
 
 from loomwork.clients.wire import Task
 
+AUTO_CLASSES = {
+    "causal": "AutoModelForCausalLM",
+    "encoder-decoder": "AutoModelForSeq2SeqLM",
+    "classifier": "AutoModelForSequenceClassification",
+}
 # These have Llama's layers, give or take biases, norms on each head and a window.
 FUSED = ("llama", "mistral", "qwen2", "qwen3")
 # These mix tokens only through the attention function, and hand it their window and cap.
@@ -39,20 +44,36 @@ PADDED = (
 )
 # These keep attention scores small enough to be rounded to bfloat16.
 _SMALL_SCORES = ("llama", "mistral", "qwen3")
+# These add a hundred or more to all their logits, and 16 bits would round away the differences.
+_LARGE_LOGITS = ("bloom", "gpt2", "gpt_neox")
+# These number positions from after their padding token.
+_OFFSET_POSITIONS = ("camembert", "longformer", "mpnet", "roberta", "xlm-roberta")
 _UNSTATED_CONTEXT_TOKENS = 2048
 _NO_LIMIT = 10**9  # a tokenizer states a longer one when it has none
 
 
 def task_of(config: Any) -> Task:
-    if any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+    names = config.architectures or ()
+    own = getattr(config, "auto_map", {}).keys() & AUTO_CLASSES.values()
+    is_named_so = any(name.endswith("ForSequenceClassification") for name in names)
+    if is_named_so or own == {AUTO_CLASSES["classifier"]}:
         return "classifier"
     return "encoder-decoder" if config.is_encoder_decoder else "causal"
 
 
+def brings_code(config: Any) -> bool:
+    """Whether it has a forward pass of its own, which transformers prefers if it is trusted."""
+    return AUTO_CLASSES[task_of(config)] in getattr(config, "auto_map", {})
+
+
 def runs_on_the_trie(config: Any) -> bool:
-    is_own_code = type(config).__module__.startswith("transformers.")
     is_bidirectional = getattr(config.get_text_config(), "use_bidirectional_attention", False)
-    return is_own_code and config.model_type in ON_THE_TRIE and not is_bidirectional
+    return config.model_type in ON_THE_TRIE and not is_bidirectional
+
+
+def safe_dtype(config: Any, fastest: torch.dtype) -> torch.dtype:
+    overflows = fastest == torch.float16 and config.model_type.startswith(("gemma", "t5"))
+    return torch.float32 if overflows or config.model_type in _LARGE_LOGITS else fastest
 
 
 def needs_float32_scores(config: Any, dtype: torch.dtype) -> bool:
@@ -66,7 +87,9 @@ def context_length(config: Any, tokenizer: Any) -> int:
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
     stated = getattr(text, "max_position_embeddings", None) or _NO_LIMIT
-    # A causal model's tokenizer often understates it. RoBERTa's configuration overstates it.
+    if config.model_type in _OFFSET_POSITIONS:
+        stated -= (config.pad_token_id or 0) + 1
+    # A causal model's tokenizer often understates it.
     if stated == _NO_LIMIT or not (task_of(config) == "causal" or runs_on_the_trie(config)):
         stated = min(stated, tokenizer.model_max_length)
     return int(stated) if 0 < stated < _NO_LIMIT else _UNSTATED_CONTEXT_TOKENS

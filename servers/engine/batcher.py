@@ -7,7 +7,7 @@ from loomwork.servers.engine.sequence import Sequence
 from loomwork.servers.engine.trie import TokenTrie, TrieNode
 
 # Each takes a whole row of logits, which in a large vocabulary is more than its activations.
-_MAX_SCORED_TOKENS = 256
+MAX_SCORED_TOKENS = 256
 # A request may allow far more tokens than it will write.
 _MAX_RESERVED_TOKENS = 256
 
@@ -60,7 +60,7 @@ class Batcher:
         """Every decoding sequence gets its token; prompts fill the room in order of arrival."""
         self._admit()
         batch = Batch({}, {}, {})
-        room_to_score = _MAX_SCORED_TOKENS
+        room_to_score = MAX_SCORED_TOKENS
         for sequence in sorted(self.running, key=lambda sequence: not sequence.picks):
             tip = self.running[sequence]
             is_scored = sequence.scores_prompt and not sequence.picks
@@ -84,7 +84,7 @@ class Batcher:
         for node, span in batch.spans.items():
             node.num_computed = span.stop
         for sequence, tip in batch.tips.items():
-            if sequence.finish_reason:
+            if sequence.is_over:
                 self.remove(sequence)
                 continue
             if not (reserve := self._reserves[sequence]) and not tip.ring:

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutput
 
+from loomwork.servers.engine.batcher import MAX_SCORED_TOKENS
 from loomwork.servers.engine.loading import LoadedModel
 from loomwork.servers.engine.sampler import score_prompt
 from loomwork.servers.engine.sequence import Sequence
@@ -54,7 +55,8 @@ class Cohort:
         accepted = {name: value for name, value in optional.items() if name in self._parameters}
         logits = self._forward(input_ids=token_ids[:, new], **accepted)
         if is_scored:
-            score_prompt(sequences[0], logits[0], 0)
+            for start in range(0, logits.shape[1], MAX_SCORED_TOKENS):
+                score_prompt(sequences[0], logits[0, start : start + MAX_SCORED_TOKENS], start)
         return logits[:, -1]
 
     def _answer(self, sequences: list[Sequence]) -> Tensor:

@@ -7,7 +7,6 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from loomwork.clients.errors import JobError
 from loomwork.clients.log import log
 from loomwork.orchestrator.job import LoadSettings
 from loomwork.servers.engine.architectures import context_length
@@ -48,6 +47,8 @@ class Engine:
         fitting = max(_MIN_IN_FLIGHT, self.backend.num_slots // _SLOTS_PER_SEQUENCE)
         self.max_in_flight = min(hardware.max_sequences, fitting)
         self.description = model.description
+        self.default_distribution = model.default_distribution
+        self.quantize = model.quantize
         self.num_generated_tokens = 0
         self._eos_token_ids = model.eos_token_ids
         self._room = self._max_room = hardware.max_step_tokens
@@ -68,7 +69,7 @@ class Engine:
         """Compute one batch, and return the sequences that got a token, finished or failed."""
         try:
             advanced = self.backend.step(self._room, self._decide)
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             return self._shrink()
@@ -78,17 +79,15 @@ class Engine:
         return advanced
 
     def _decide(self, logits: Tensor, rows: dict[Sequence, int]) -> dict[Sequence, Outcome]:
+        nan = f"the model gave NaN on {self.description}; use a wider dtype"
         if self.task == "classifier":
-            values = logits.tolist()
-            self._refuse_nan(sum(map(sum, values)))
+            values = [each if math.isfinite(sum(each)) else nan for each in logits.tolist()]
             return {sequence: values[row] for sequence, row in rows.items()}
         picks = pick_tokens(logits, list(rows.values()), list(rows), self._eos_token_ids)
-        self._refuse_nan(sum(pick.logprob for pick in picks))
-        return dict(zip(rows, picks, strict=True))
-
-    def _refuse_nan(self, value: float) -> None:
-        if math.isnan(value):  # it has spread to cached tokens that other requests share
-            raise JobError(f"the model gave NaN on {self.description}; use a wider dtype")
+        return {
+            sequence: nan if math.isnan(pick.logprob) else pick
+            for sequence, pick in zip(rows, picks, strict=True)
+        }
 
     def _shrink(self) -> list[Sequence]:
         """Halve the step, or if it is as small as it can be, fail the one sequence in it."""
@@ -99,8 +98,8 @@ class Engine:
         sequence = self.backend.oldest()
         self.backend.remove(sequence)
         sequence.error = (
-            f"there is not enough memory to compute a prompt of {len(sequence.prompt)} tokens, "
-            "even alone: shorten it, or give the cache less"
+            f"there is not enough memory to compute a prompt of {len(sequence.prompt)} tokens: "
+            "shorten it, or give the cache less"
         )
         self._room = self._max_room
         return [sequence]

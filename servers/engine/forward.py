@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from loomwork.servers.engine.architectures import needs_float32_scores
-from loomwork.servers.engine.attention import Scoring
+from loomwork.servers.engine.buckets import Scoring
 
 ATTENTION_NAME = "loomwork_tree"
 
@@ -29,7 +29,8 @@ def stock_forward(network: Any, is_classifier: bool) -> Forward:
         if is_classifier:
             hidden = network.base_model(**inputs).last_hidden_state[0]
             return network.score(hidden[wanted.to(hidden.device)])
-        return network(**inputs, logits_to_keep=wanted.cpu()).logits[0]  # indexes any device
+        # A list indexes any device. accelerate would move a tensor to the first one.
+        return network(**inputs, logits_to_keep=wanted.tolist()).logits[0]
 
     return forward
 

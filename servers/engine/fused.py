@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
 from loomwork.servers.engine.architectures import FUSED, needs_float32_scores
-from loomwork.servers.engine.attention import Scoring
+from loomwork.servers.engine.buckets import Scoring
 from loomwork.servers.engine.forward import Attend
 from loomwork.servers.engine.hardware import Hardware
 from loomwork.servers.engine.linear import Linear

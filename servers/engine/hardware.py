@@ -8,6 +8,7 @@ _GIB = 2**30
 _CPU_CACHE_GIB = 2
 _MAX_LANES = 4  # each holds Python's global lock for a tenth of its time
 _GPU_CACHE_SHARE = 0.6  # of what the weights leave free; the rest is for activations
+_OUT_OF_MEMORY_SIGNS = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "bad_alloc")
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,9 @@ def default_cache_bytes(device: torch.device, num_models: int) -> int:
     return int(torch.cuda.mem_get_info(device)[0] * _GPU_CACHE_SHARE / num_models)
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
-    # Only CUDA's allocator has a type for it.
-    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+def is_out_of_memory(error: Exception) -> bool:
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)
 
 
 def detect() -> Hardware:

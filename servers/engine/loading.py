@@ -10,19 +10,21 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from loomwork.clients.errors import JobError
-from loomwork.clients.wire import Task
+from loomwork.clients.wire import Quantize, Task
 from loomwork.orchestrator.job import LoadSettings
-from loomwork.servers.engine.architectures import PADDED, runs_on_the_trie, task_of
+from loomwork.servers.engine.architectures import (
+    AUTO_CLASSES,
+    PADDED,
+    brings_code,
+    runs_on_the_trie,
+    safe_dtype,
+    task_of,
+)
 from loomwork.servers.engine.forward import ATTENTION_NAME, Forward, stock_forward
 from loomwork.servers.engine.fused import FusedForward, can_fuse
 from loomwork.servers.engine.hardware import Hardware
 from loomwork.servers.engine.linear import replace_linear_layers
-
-_AUTO_CLASSES = {
-    "causal": "AutoModelForCausalLM",
-    "encoder-decoder": "AutoModelForSeq2SeqLM",
-    "classifier": "AutoModelForSequenceClassification",
-}
+from loomwork.servers.engine.sequence import Distribution
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class LoadedModel:
     tokenizer: Any
     task: Task
     on_the_trie: Forward | None  # None for a model that must take the plain path
+    may_pad: bool
+    quantize: Quantize | None
     description: str
 
     @property
@@ -42,6 +46,11 @@ class LoadedModel:
     @property
     def vocab_size(self) -> int:
         return int(self.network.config.get_text_config().vocab_size)
+
+    @property
+    def default_distribution(self) -> Distribution:
+        configured = getattr(self.network, "generation_config", None)
+        return Distribution().but_for(configured)
 
     @property
     def eos_token_ids(self) -> list[int]:
@@ -76,20 +85,16 @@ def _load(name: str, settings: LoadSettings, hardware: Hardware) -> LoadedModel:
     tokenizer = _load_tokenizer(adapter.tokenizer if adapter else name, trust)
     if adapter:
         adapter.configure(config, tokenizer)
-    task, is_on_the_trie = task_of(config), runs_on_the_trie(config)
+    task, is_stock = task_of(config), not (trust and brings_code(config))
+    is_on_the_trie = is_stock and runs_on_the_trie(config)
+    may_pad = is_stock and config.model_type in PADDED
     options = _placement(config, settings, hardware)
     if is_on_the_trie:
         options["attn_implementation"] = ATTENTION_NAME
-    network, report = getattr(transformers, _AUTO_CLASSES[task]).from_pretrained(
+    network, report = getattr(transformers, AUTO_CLASSES[task]).from_pretrained(
         base, config=config, trust_remote_code=trust, output_loading_info=True, **options
     )
-    missing = [key for key in report["missing_keys"] if not (adapter and adapter.supplies(key))]
-    if missing:
-        raise ValueError(f"it is not a whole {task} model: it has no weights for {min(missing)}")
-    if task == "causal" and any(
-        name.endswith("ForMaskedLM") for name in config.architectures or ()
-    ):
-        raise ValueError("it is a masked language model, which can neither write nor classify")
+    _check_whole(config, report, adapter, is_stock)
     if "device_map" not in options:
         network.to(hardware.device)
     places = set(getattr(network, "hf_device_map", {}).values())
@@ -102,19 +107,30 @@ def _load(name: str, settings: LoadSettings, hardware: Hardware) -> LoadedModel:
     if is_whole and is_on_the_trie and can_fuse(network):
         head = network.score if task == "classifier" else network.lm_head
         forward = FusedForward(network, head, hardware)
-    elif is_whole and (is_on_the_trie or config.model_type in PADDED):
+    elif is_whole and (is_on_the_trie or may_pad):
         replace_linear_layers(network, hardware)
     where = " and ".join(sorted(map(str, places or [hardware.device])))
     facts = [where, str(options["dtype"]).removeprefix("torch."), settings.quantize]
-    return LoadedModel(network, tokenizer, task, forward, ", ".join(filter(None, facts)))
+    description = ", ".join(filter(None, facts))
+    return LoadedModel(network, tokenizer, task, forward, may_pad, settings.quantize, description)
+
+
+def _check_whole(config: Any, report: dict[str, Any], adapter: Any, is_stock: bool) -> None:
+    """transformers only warns when it makes up weights, or leaves some out."""
+    task = task_of(config)
+    missing = [key for key in report["missing_keys"] if not (adapter and adapter.supplies(key))]
+    if is_stock and brings_code(config) and (missing or report["unexpected_keys"]):
+        raise ValueError("its weights are for trust_remote_code")
+    if missing:
+        raise ValueError(f"it is not a whole {task} model: it has no weights for {min(missing)}")
+    if task == "causal" and any(x.endswith("ForMaskedLM") for x in config.architectures or ()):
+        raise ValueError("it is a masked language model, which can neither write nor classify")
 
 
 def _placement(config: Any, settings: LoadSettings, hardware: Hardware) -> dict[str, Any]:
     """The arguments of `from_pretrained` that say where the weights go, and in what form."""
-    dtype = hardware.fast_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    overflows_float16 = config.model_type.startswith(("gemma", "t5"))
-    if settings.dtype == "auto" and dtype == torch.float16 and overflows_float16:
-        dtype = torch.float32
+    is_auto = settings.dtype == "auto"
+    dtype = safe_dtype(config, hardware.fast_dtype) if is_auto else getattr(torch, settings.dtype)
     options: dict[str, Any] = {"dtype": dtype}
     if settings.quantize:
         _require("bitsandbytes", "quantize")

@@ -88,7 +88,7 @@ class EngineLoop:
     def _report(self, advanced: list[Sequence]) -> None:
         news: dict[_Watcher, dict[Sequence, Snapshot]] = defaultdict(dict)
         for sequence in advanced:
-            if sequence.finish_reason or sequence.error:
+            if sequence.is_over:
                 news[self._watchers.pop(sequence)][sequence] = sequence.snapshot()
             elif (watcher := self._watchers[sequence]).streams:
                 news[watcher][sequence] = sequence.snapshot()

@@ -6,10 +6,11 @@ Sequences that start together form a cohort, with one transformers cache. Cohort
 import itertools
 from collections import OrderedDict, deque
 
-from loomwork.servers.engine.architectures import PADDED
+import torch
+
 from loomwork.servers.engine.backend import CacheBudget, Decide, Load, count_slots
 from loomwork.servers.engine.cohort import Cohort
-from loomwork.servers.engine.hardware import Hardware
+from loomwork.servers.engine.hardware import Hardware, is_out_of_memory
 from loomwork.servers.engine.loading import LoadedModel
 from loomwork.servers.engine.sequence import Sequence
 
@@ -28,12 +29,14 @@ class PlainBackend:
         self.max_sequence_tokens: int | None = self.num_slots
         self._model = model
         self._max_sequences = hardware.max_sequences
-        self._may_pad = model.network.config.model_type in PADDED
+        self._may_pad = model.may_pad
         # Without a padding token, a transformers classifier refuses any batch.
         self._may_batch = model.task != "classifier" or config.pad_token_id is not None
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, Cohort] = {}
         self._turns: deque[Cohort] = deque()
+        self._has_just_admitted = False
+        self._suspects: set[Sequence] = set()  # of a batch that failed; each is tried alone
         self._num_held_slots = 0
         self._num_prompt_tokens = self._num_shared_prompt_tokens = 0
 
@@ -48,6 +51,7 @@ class PlainBackend:
 
     def remove(self, sequence: Sequence) -> None:
         self._waiting.pop(sequence, None)
+        self._suspects.discard(sequence)
         if cohort := self._running.pop(sequence, None):
             del cohort.rows[sequence]
             if not cohort.rows:
@@ -58,26 +62,39 @@ class PlainBackend:
         return next(iter(self._waiting))  # a step that fails sends its sequences to the front
 
     def step(self, room: int, decide: Decide) -> list[Sequence]:
-        self._admit(room)
+        # New cohorts take every other turn at most, so that running ones never starve.
+        self._has_just_admitted = not (self._has_just_admitted and self._turns) and self._admit(
+            room
+        )
         cohort = self._turns[0]
         self._turns.rotate(-1)
         sequences = list(cohort.rows)
         try:
             outcomes = decide(cohort.compute(), cohort.rows)
-        except RuntimeError:
-            # Its cache may be half written, so its sequences start again from their tokens.
-            for sequence in reversed(sequences):
-                self.remove(sequence)
-                self.add(sequence)
-                self._waiting.move_to_end(sequence, last=False)
-            raise
+        except Exception as error:  # a model's own code raises what it likes
+            self._has_just_admitted = False
+            if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+                self._start_again(sequences)
+                raise
+            if len(sequences) > 1:
+                self._start_again(sequences)
+                self._suspects.update(sequences)
+                return []
+            outcomes = {sequences[0]: f"the model cannot compute this prompt: {error}"}
         for sequence, outcome in outcomes.items():
             sequence.take(outcome)
-            if sequence.finish_reason:
+            if sequence.is_over:
                 self.remove(sequence)
         return sequences
 
-    def _admit(self, room: int) -> None:
+    def _start_again(self, sequences: list[Sequence]) -> None:
+        """From their tokens, since their cohort's cache may be half written."""
+        for sequence in reversed(sequences):
+            self.remove(sequence)
+            self.add(sequence)
+            self._waiting.move_to_end(sequence, last=False)
+
+    def _admit(self, room: int) -> bool:
         """Start a cohort, of the oldest waiting sequence and those that are like it."""
         members: list[Sequence] = []
         inputs: set[tuple[int, ...]] = set()
@@ -106,6 +123,7 @@ class PlainBackend:
                 self._running[sequence] = cohort
             self._num_held_slots += num_slots
             self._turns.appendleft(cohort)
+        return bool(members)
 
     def _are_alike(self, first: Sequence, other: Sequence) -> bool:
         slack = max(_MIN_PADDING_TOKENS, _MAX_PADDING * len(first.prompt)) if self._may_pad else 0
@@ -114,4 +132,5 @@ class PlainBackend:
             and abs(len(first.prompt) - len(other.prompt)) <= slack
             and len(first.picks) == len(other.picks)
             and not (first.scores_prompt or other.scores_prompt)
+            and self._suspects.isdisjoint((first, other))
         )

@@ -2,8 +2,8 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
 from loomwork.clients.wire import FinishReason
 from loomwork.servers.engine.text import TextStream
@@ -18,6 +18,11 @@ class Distribution:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
 
+    def but_for(self, source: object) -> "Distribution":
+        """With the values that a request or a generation config sets."""
+        given: dict[str, Any] = {name: getattr(source, name, None) for name in vars(self)}
+        return replace(self, **{name: value for name, value in given.items() if value is not None})
+
 
 @dataclass(frozen=True)
 class Pick:
@@ -30,8 +35,8 @@ class Pick:
     rank: int = 0  # from 1, and only for a prompt's tokens
 
 
-# What a step gives a sequence: a token, or a classifier's logits.
-Outcome: TypeAlias = Pick | list[float]
+# What a step gives a sequence: a token, a classifier's logits, or the reason why it failed.
+Outcome: TypeAlias = Pick | list[float] | str
 
 
 class Snapshot(NamedTuple):
@@ -65,6 +70,10 @@ class Sequence:
         return self.num_top_prompt_logprobs is not None
 
     @property
+    def is_over(self) -> bool:
+        return bool(self.finish_reason or self.error)
+
+    @property
     def may_stop(self) -> bool:
         """Whether the next token may end the sequence."""
         return len(self.picks) >= self.min_tokens
@@ -74,6 +83,9 @@ class Sequence:
         return [pick.token_id for pick in self.picks]
 
     def take(self, outcome: Outcome) -> None:
+        if isinstance(outcome, str):
+            self.error = outcome
+            return
         if isinstance(outcome, list):
             self.class_logits, self.finish_reason = outcome, "stop"
             return

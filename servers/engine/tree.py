@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from loomwork.clients.errors import JobError
-from loomwork.servers.engine.attention import Scoring, TreeAttention, new_cache
+from loomwork.servers.engine.attention import TreeAttention
 from loomwork.servers.engine.backend import CacheBudget, Decide, Load, count_slots
 from loomwork.servers.engine.batcher import Batch, Batcher
+from loomwork.servers.engine.buckets import Scoring
+from loomwork.servers.engine.cache import new_cache
 from loomwork.servers.engine.forward import Forward
 from loomwork.servers.engine.fused import FusedForward
 from loomwork.servers.engine.hardware import Hardware
@@ -63,7 +65,7 @@ class TreeBackend:
         self._batcher.remove(sequence)
 
     def oldest(self) -> Sequence:
-        return next(iter(self._batcher.running))
+        return min(self._batcher.running, key=lambda sequence: not sequence.picks)
 
     def step(self, room: int, decide: Decide) -> list[Sequence]:
         batch = self._batcher.plan(room)

@@ -15,7 +15,7 @@ from loomwork.clients.requests import Message
 from loomwork.servers.engine.core import Engine
 from loomwork.servers.engine.sequence import Pick
 from loomwork.servers.routes.generation import Generation, Piece, floored, to_sequences
-from loomwork.servers.routes.tokens import decode, render, to_prompts
+from loomwork.servers.routes.tokens import render, to_prompts, token_text
 
 
 def begin(request: ChatRequest, engine: Engine) -> Generation:
@@ -29,8 +29,11 @@ def begin(request: ChatRequest, engine: Engine) -> Generation:
         engine,
         num_top_logprobs=request.top_logprobs or 0,
     )
+    # The official client counts twice any log-probabilities in the first chunk of a choice.
     kind = "chat.completion.chunk" if request.stream else "chat.completion"
-    return Generation(request, sequences, partial(_to_choice, request, engine), kind)
+    return Generation(
+        request, sequences, partial(_to_choice, request, engine), kind, opens_empty=True
+    )
 
 
 def _to_message(turn: Turn) -> Message:
@@ -42,7 +45,7 @@ def _to_message(turn: Turn) -> Message:
 
 def _to_choice(request: ChatRequest, engine: Engine, piece: Piece) -> ChatChoice:
     logprobs = None
-    if request.logprobs:
+    if request.logprobs and piece.picks:
         logprobs = ChatLogprobs([_with_others(pick, engine) for pick in piece.picks])
     said = Said(piece.text, "assistant" if piece.is_first else None)
     if request.stream:
@@ -52,7 +55,7 @@ def _to_choice(request: ChatRequest, engine: Engine, piece: Piece) -> ChatChoice
 
 def _with_others(pick: Pick, engine: Engine) -> TokenLogprob:
     def entry(token_id: int, logprob: float) -> TokenLogprob:
-        token = decode([token_id], engine)
+        token = token_text(token_id, engine)
         return TokenLogprob(token, floored(logprob), list(token.encode()))
 
     own = entry(pick.token_id, pick.logprob)

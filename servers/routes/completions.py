@@ -7,10 +7,12 @@ from loomwork.clients.errors import RequestRejected
 from loomwork.servers.engine.core import Engine
 from loomwork.servers.engine.sequence import Pick
 from loomwork.servers.routes.generation import Generation, Piece, floored, to_sequences
-from loomwork.servers.routes.tokens import check_token_ids, decode, to_prompts
+from loomwork.servers.routes.tokens import check_token_ids, to_prompts, token_text
 
 
 def begin(request: wire.CompletionRequest, engine: Engine) -> Generation:
+    if request.echo:
+        raise RequestRejected("echo is not supported: use prompt_logprobs")
     if request.logprob_token_ids and request.logprobs is None:
         raise RequestRejected("logprob_token_ids needs logprobs to be set")
     if request.prompt_logprobs is not None and (request.stream or engine.task != "causal"):
@@ -44,21 +46,23 @@ def _to_choice(request: wire.CompletionRequest, engine: Engine, piece: Piece) ->
 
 def _logprobs(picks: list[Pick], engine: Engine, as_token_ids: bool) -> wire.Logprobs:
     def name(token_id: int) -> str:
-        return wire.token_key(token_id) if as_token_ids else decode([token_id], engine)
+        return wire.token_key(token_id) if as_token_ids else token_text(token_id, engine)
 
     logprobs = wire.Logprobs([], [], [])
     for pick in picks:
         token, logprob = name(pick.token_id), floored(pick.logprob)
-        others = {name(other): floored(value) for other, value in pick.others.items()}
+        top = {token: logprob}
+        for other, value in pick.others.items():
+            top.setdefault(name(other), floored(value))  # parts of characters have equal names
         logprobs.tokens.append(token)
         logprobs.token_logprobs.append(logprob)
-        logprobs.top_logprobs.append({token: logprob} | others)
+        logprobs.top_logprobs.append(top)
     return logprobs
 
 
 def _ranked(pick: Pick, engine: Engine) -> dict[int, wire.PromptLogprob]:
     entries = [(pick.rank, (pick.token_id, pick.logprob)), *enumerate(pick.others.items(), 1)]
     return {
-        token_id: wire.PromptLogprob(floored(logprob), rank, decode([token_id], engine))
+        token_id: wire.PromptLogprob(floored(logprob), rank, token_text(token_id, engine))
         for rank, (token_id, logprob) in entries
     }

@@ -11,7 +11,7 @@ from typing import Any
 from loomwork.clients import wire
 from loomwork.clients.errors import RequestRejected
 from loomwork.servers.engine.core import Engine
-from loomwork.servers.engine.sequence import Distribution, Pick, Sequence, Snapshot
+from loomwork.servers.engine.sequence import Pick, Sequence, Snapshot
 from loomwork.servers.engine.text import TextStream
 
 _NOTHING = Snapshot("", 0, None)
@@ -36,7 +36,9 @@ class Generation:
         sequences: list[Sequence],
         to_choice: Callable[[Piece], object],
         kind: str,
+        opens_empty: bool = False,
     ) -> None:
+        self._opens_empty = opens_empty
         self.sequences = sequences
         self._request = request
         self._to_choice = to_choice
@@ -48,6 +50,9 @@ class Generation:
         choices = [self._choice(sequence, sequence.snapshot()) for sequence in self.sequences]
         return self._reply(choices, self._usage())
 
+    def first_chunks(self) -> list[wire.Reply[object]]:
+        return self.chunks(dict.fromkeys(self.sequences, _NOTHING)) if self._opens_empty else []
+
     def chunks(self, news: dict[Sequence, Snapshot]) -> list[wire.Reply[object]]:
         return [self._reply([self._choice(*each)]) for each in news.items()]
 
@@ -56,12 +61,11 @@ class Generation:
         return [self._reply([], self._usage())] if options and options.include_usage else []
 
     def _choice(self, sequence: Sequence, now: Snapshot) -> object:
+        is_first = sequence not in self._sent
         before, self._sent[sequence] = self._sent.get(sequence, _NOTHING), now
         text, picks = now.text[len(before.text) :], sequence.picks[before.num_picks : now.num_picks]
         index = self._indexes[sequence]
-        return self._to_choice(
-            Piece(index, sequence, text, picks, now.finish_reason, before is _NOTHING)
-        )
+        return self._to_choice(Piece(index, sequence, text, picks, now.finish_reason, is_first))
 
     def _usage(self) -> wire.Usage:
         num_prompt = sum(len(each.prompt) for each in self.sequences[:: self._request.n])
@@ -81,12 +85,7 @@ def to_sequences(
 ) -> list[Sequence]:
     """One sequence for each choice, in the order of the reply. Rejects what vLLM rejects."""
     n = request.n or 1
-    distribution = Distribution(
-        1.0 if request.temperature is None else request.temperature,
-        request.top_k or 0,
-        request.top_p or 1.0,
-        request.repetition_penalty or 1.0,
-    )
+    distribution = engine.default_distribution.but_for(request)
     if engine.task == "classifier":
         raise RequestRejected("this model is a classifier, which writes nothing: use /classify")
     if n > 1 and distribution.temperature == 0:

@@ -7,6 +7,9 @@ from loomwork.clients.errors import RequestRejected
 from loomwork.clients.requests import Message
 from loomwork.servers.engine.core import Engine
 
+_MAX_CHARS_PER_TOKEN = 64
+_MAX_CHARS_TO_COUNT = 2**22  # clients count the tokens of a long text in order to cut it
+
 
 def tokenize(request: wire.TokenizeRequest, engine: Engine) -> wire.Tokenized:
     if request.messages:
@@ -17,16 +20,24 @@ def tokenize(request: wire.TokenizeRequest, engine: Engine) -> wire.Tokenized:
         raise RequestRejected("give either prompt or messages")
     if request.add_special_tokens is not None:
         add_special_tokens = request.add_special_tokens
-    [token_ids] = _encode([text], add_special_tokens, engine)
+    [token_ids] = _encode([text], add_special_tokens, engine, _MAX_CHARS_TO_COUNT)
     return wire.Tokenized(token_ids, len(token_ids), engine.context_tokens)
 
 
 def detokenize(request: wire.DetokenizeRequest, engine: Engine) -> wire.Detokenized:
     check_token_ids(request.tokens, engine)
-    return wire.Detokenized(decode(request.tokens, engine))
+    return wire.Detokenized(_decode(request.tokens, engine))
 
 
-def decode(token_ids: list[int], engine: Engine) -> str:
+def token_text(token_id: int, engine: Engine) -> str:
+    """With the leading space that SentencePiece drops from the first token of a text."""
+    text = _decode([token_id], engine)
+    piece = engine.tokenizer.backend_tokenizer.id_to_token(token_id) or ""
+    num_spaces = len(piece) - len(piece.lstrip("\u2581"))
+    return " " * num_spaces + text.lstrip(" ") if num_spaces else text
+
+
+def _decode(token_ids: list[int], engine: Engine) -> str:
     return str(engine.tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens=False))
 
 
@@ -71,6 +82,15 @@ def render(messages: list[Message], engine: Engine, add_generation_prompt: bool 
         raise RequestRejected(f"the model does not accept these messages: {error}") from error
 
 
-def _encode(texts: list[str], add_special_tokens: bool, engine: Engine) -> list[list[int]]:
+def _encode(
+    texts: list[str], add_special_tokens: bool, engine: Engine, min_limit: int = 0
+) -> list[list[int]]:
+    # Refused unread, since tokenizing holds up every other request.
+    max_chars = max(min_limit, engine.context_tokens * _MAX_CHARS_PER_TOKEN)
+    if (longest := max(map(len, texts))) > max_chars:
+        raise RequestRejected(
+            f"a text of {longest} characters is far over this model's maximum context length of "
+            f"{engine.context_tokens} tokens"
+        )
     encode = engine.tokenizer.backend_tokenizer.encode_batch_fast
     return [encoding.ids for encoding in encode(texts, add_special_tokens=add_special_tokens)]

@@ -131,6 +131,13 @@ def test_a_job_can_quantise_its_generator_and_judge_with_an_encoder_decoder(tmp_
     assert (record["status"], record["nodes"]) == ("ok", 4)
 
 
+def test_quantising_the_judge_never_quantises_the_generator(tmp_path):
+    flags = [f"--set=scorer.model={MODEL}", "--set=scorer.quantize=4bit"]
+    done = subprocess.run(command(tmp_path, *flags), capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "two values of quantize" in done.stderr
+
+
 def test_a_model_that_cannot_be_loaded_is_a_mistake(tmp_path):
     flags = ["--set", f"generator.model={tmp_path}"]
     done = subprocess.run(command(tmp_path, *flags), capture_output=True, text=True)

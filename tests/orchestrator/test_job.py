@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 
 from loomwork import JobError, load_job
 from loomwork.orchestrator.job_file import parse_override
-from loomwork.orchestrator.resume import continued
 from loomwork.orchestrator.templates import Template
 from tests.support.helpers import ROOT
 
@@ -62,13 +61,6 @@ def test_search_sizes_follow_from_max_tokens():
 def test_a_mistake_is_named(setting, message):
     with pytest.raises(JobError, match=message):
         job_with(setting)
-
-
-def test_a_run_cannot_resume_with_other_weights():
-    with pytest.raises(JobError, match="quantize was None and is now '4bit'"):
-        continued(job_with("generator.quantize=4bit"), job_with())
-    moved = continued(job_with("generator.device_map=auto"), job_with())
-    assert moved.generator.device_map == "auto"
 
 
 def test_a_password_in_a_url_is_refused_and_not_repeated():

@@ -146,6 +146,21 @@ async def test_a_changed_job_or_input_is_refused(toy, tmp_path, sections, rows, 
     assert (tmp_path / "results.jsonl").read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [(None, "4bit", "quantize was None and is now '4bit'"), ("4bit", None, "is not served so")],
+)
+async def test_a_server_that_comes_back_with_other_weights_is_refused(
+    toy, tmp_path, before, after, message
+):
+    toy.quantize = before
+    await run(toy.job(), ROWS[:1], tmp_path)
+    assert len(await run(toy.job(), ROWS[:2], tmp_path)) == 2
+    toy.quantize = after
+    with pytest.raises(loomwork.JobError, match=message):
+        await run(toy.job(), ROWS, tmp_path)
+
+
 async def test_a_refused_start_does_not_bind_the_folder(toy, tmp_path):
     toy.coverage = 0.001
     with pytest.raises(loomwork.JobError, match="noise"):

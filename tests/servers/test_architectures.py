@@ -67,10 +67,10 @@ def test_on_the_plain_path(tmp_path, architecture, shape):
     check_a_tree_workload(engine, plain_forward(model))
 
 
-def test_real_gpt2():
+def test_real_gpt2_in_the_dtype_that_is_chosen_for_it():
     name = "openai-community/gpt2"
     check_a_tree_workload(
-        load_one(name, 0.1), plain_forward(AutoModelForCausalLM.from_pretrained(name))
+        load_one(name, 0.1, dtype="auto"), plain_forward(AutoModelForCausalLM.from_pretrained(name))
     )
 
 

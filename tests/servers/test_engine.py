@@ -1,20 +1,27 @@
 """Results do not depend on batching, chunking, lanes or the pressure on memory."""
 
+import re
+import threading
+import time
 from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
-from loomwork import JobError
+from loomwork.clients.wire import ClassifyRequest, CompletionRequest
 from loomwork.orchestrator.job import LoadSettings
+from loomwork.servers.engine import attention
 from loomwork.servers.engine.attention import TreeAttention
 from loomwork.servers.engine.cohort import Cohort
 from loomwork.servers.engine.core import Engine
 from loomwork.servers.engine.hardware import detect
 from loomwork.servers.engine.loading import load
+from loomwork.servers.routes import classify, completions
 from tests.support.engines import (
     check_a_tree_workload,
     check_sequences,
+    finish,
     generate,
     load_one,
     plain_forward,
@@ -102,9 +109,56 @@ def test_a_prompt_that_can_never_be_computed_fails_alone(tmp_path, monkeypatch):
     check_sequences(sequences, plain_forward(model))
 
 
-def test_nan_is_never_served(tmp_path):
-    model = save_tiny(tmp_path, "llama")
-    model.model.embed_tokens.weight.data[9] = 1e6
+def test_a_prompt_that_gives_nan_fails_alone(tmp_path):
+    model = save_tiny(tmp_path, "llama", initializer_range=0.1)
+    model.model.embed_tokens.weight.data[3] = 1e6
     model.save_pretrained(tmp_path)
-    with pytest.raises(JobError, match=r"NaN on \w+, float16"):
-        generate(load_one(tmp_path, dtype="float16"), [[5, 9] * 40])
+    bad, *good = generate(load_one(tmp_path, dtype="float16"), [[5, 3] * 70, [5, 6], [7]])
+    assert re.search(r"NaN on \w+, float16", bad.error)
+    check_sequences(good, plain_forward(model), 0.02)
+
+
+def test_a_prompt_that_the_model_refuses_fails_alone(tmp_path):
+    model = save_tiny(tmp_path, "t5", head=AutoModelForSequenceClassification)
+    engine = load_one(tmp_path)
+    request = ClassifyRequest(input=[[5, 6, 2], [5, 6], [7, 2]])  # it needs an EOS, which is 2
+    first, bad, last = finish(engine, classify.to_sequences(request, engine))
+    assert "cannot compute this prompt" in bad.error
+    for each in (first, last):
+        expected = model(torch.tensor([each.prompt])).logits[0].tolist()
+        assert each.class_logits == pytest.approx(expected, abs=1e-3)
+
+
+def test_new_requests_do_not_starve_a_running_one_on_the_plain_path(tmp_path):
+    save_tiny(tmp_path, "bloom")
+    engine = load_one(tmp_path)
+
+    def start(max_tokens):
+        request = CompletionRequest([5], max_tokens=max_tokens, min_tokens=max_tokens)
+        [sequence] = completions.begin(request, engine).sequences
+        engine.backend.add(sequence)
+        engine.step()
+        return sequence
+
+    running = start(5)
+    for _ in range(10):
+        start(1)
+    assert running.finish_reason == "length"
+
+
+def test_a_lane_waits_for_the_keys_of_a_slower_one_and_shares_its_failure(tmp_path, monkeypatch):
+    model, write, faults = save_tiny(tmp_path, "llama"), attention.write, [run_out_of_memory]
+
+    def write_late(*arguments):
+        if threading.current_thread().name.startswith("lane 0"):
+            time.sleep(0.05)
+            if faults:
+                faults.pop()()
+        write(*arguments)
+
+    monkeypatch.setattr(attention, "write", write_late)
+    engine = engine_for(
+        load(str(tmp_path), LoadSettings(dtype="float32"), detect()), 4, num_lanes=2
+    )
+    check_sequences(generate(engine, ragged_prompts()), plain_forward(model))
+    assert not faults

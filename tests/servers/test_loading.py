@@ -77,6 +77,12 @@ def test_an_adapter_can_make_a_reward_model_of_a_causal_one(tmp_path):
     check_a_classifier(load_one(tmp_path / "adapter"), adapted)
 
 
+def test_an_adapter_whose_weights_do_not_fit_its_base_is_refused(tmp_path):
+    save_adapter(tmp_path, save_tiny(tmp_path / "base", "llama").model)
+    with pytest.raises(JobError, match="missing adapter keys"):
+        load_one(tmp_path / "adapter")
+
+
 def test_an_adapter_that_adds_a_prefix_is_refused(tmp_path):
     config = PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     get_peft_model(save_tiny(tmp_path / "base", "llama"), config).save_pretrained(tmp_path)
@@ -114,18 +120,23 @@ def test_a_model_split_over_devices(tmp_path, architecture, layers):
     check_a_tree_workload(load_one(tmp_path, device_map="auto"), plain_forward(model))
 
 
-def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
-    folder, marker = tmp_path / "model", tmp_path / "ran"
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
-    monkeypatch.syspath_prepend(tmp_path)
+@pytest.mark.parametrize("model_type", ["own", "llama"])
+def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch, model_type):
+    folder, marker = tmp_path / model_type, tmp_path / "ran"
+    modules = str(tmp_path.parent / "modules")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", modules)
+    monkeypatch.syspath_prepend(modules)
     model = save_tiny(folder, "llama")
     (folder / "own.py").write_text(REMOTE_CODE.format(marker=str(marker)))
     config = json.loads((folder / "config.json").read_text())
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
-    config |= {"model_type": "own", "auto_map": classes}
+    config |= {"model_type": model_type, "auto_map": classes}
     (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(JobError, match="If you trust that code, set trust_remote_code"):
-        load_one(folder)
+    if model_type == "llama":
+        assert load_one(folder).is_on_the_trie
+    else:
+        with pytest.raises(JobError, match="If you trust that code, set trust_remote_code"):
+            load_one(folder)
     assert not marker.exists()
     engine = load_one(folder, trust_remote_code=True)
     assert marker.exists()
@@ -149,6 +160,11 @@ def test_the_context_ends_where_longrope_would_switch(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     save_tiny(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64)
     assert load_one(tmp_path).context_tokens == 64
+
+
+def test_robertas_context_leaves_out_the_positions_that_it_skips(tmp_path):
+    save_tiny(tmp_path, "roberta", head=AutoModelForSequenceClassification, pad_token_id=1)
+    assert load_one(tmp_path).context_tokens == 510
 
 
 def test_truncation_and_padding_saved_with_a_tokenizer_are_ignored(tmp_path):

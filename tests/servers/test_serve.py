@@ -74,6 +74,7 @@ def test_the_official_client_lists_completes_and_chats(client):
 
 def test_the_official_client_streams_a_chat(client):
     request = {"model": MODEL, "messages": PARIS, "n": 2, "top_p": 0.01, "max_completion_tokens": 5}
+    request |= {"logprobs": True, "response_format": {"type": "text"}}
     with client.chat.completions.stream(
         **request, stream_options={"include_usage": True}
     ) as stream:
@@ -85,13 +86,14 @@ def test_the_official_client_streams_a_chat(client):
     for got, expected in zip(streamed.choices, whole.choices, strict=True):
         assert (got.message.role, got.finish_reason) == ("assistant", "length")
         assert got.message.content == expected.message.content
+        assert "".join(entry.token for entry in got.logprobs.content) == got.message.content
 
 
 def test_the_official_client_gets_its_own_errors(client):
     with pytest.raises(openai.NotFoundError, match=MODEL):
         client.chat.completions.create(model="other", messages=PARIS)
-    with pytest.raises(openai.BadRequestError, match="unknown field `tools`"):
-        client.chat.completions.create(model=MODEL, messages=PARIS, tools=[])
+    with pytest.raises(openai.BadRequestError, match="tools"):
+        client.chat.completions.create(model=MODEL, messages=PARIS, tools=[{"type": "function"}])
     with pytest.raises(openai.BadRequestError, match="context length of 8192"):
         client.completions.create(model=MODEL, prompt=[5] * 9000, stream=True)
 

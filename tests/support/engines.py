@@ -66,6 +66,13 @@ def check_sequences(sequences, reference, tolerance=1e-3):
         if sequence.scores_prompt:
             assert [pick.token_id for pick in sequence.prompt_picks] == sequence.prompt[1:]
             check_picks(sequence.prompt_picks, rows[:split], tolerance)
+            for row, pick in zip(rows, sequence.prompt_picks, strict=False):
+                top = row.topk(sequence.num_top_prompt_logprobs).values.tolist()
+                assert list(pick.others.values()) == pytest.approx(top, abs=tolerance)
+                above = [
+                    (row > pick.logprob + slack).sum() for slack in (2 * tolerance, -2 * tolerance)
+                ]
+                assert above[0] < pick.rank <= above[1]
 
 
 def ragged_prompts():
