@@ -7,6 +7,7 @@ import ipaddress
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -42,6 +43,9 @@ def serve(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # Huge pages for torch's large tensors, which spares the cache most of its page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if not any(settings.trust_remote_code for settings in models.values()):
+        # Through this package, bitsandbytes and transformers run native code from the hub unasked.
+        sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
     # Before the slow part, so that a taken port fails at once.
     with _bind(host, port, is_guarded=bool(api_key)) as listener:
         with _long_lived():

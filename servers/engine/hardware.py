@@ -46,6 +46,8 @@ def detect() -> Hardware:
     can_pack = features.get("avx2") and torch.backends.mkldnn.is_available()
     num_lanes = torch.get_num_threads() if torch.get_num_threads() <= _MAX_LANES else 1
     packed = dtypes if can_pack else ()
+    if packed and not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # as ONEDNN_MAX_CPU_ISA sets
+        packed = (torch.float32,)
     return Hardware(torch.device("cpu"), dtypes[0], packed, 2048, 512, 2**16, num_lanes)
 
 

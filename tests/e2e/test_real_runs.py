@@ -126,7 +126,9 @@ def test_a_job_can_quantise_its_generator_and_judge_with_an_encoder_decoder(tmp_
     settings = ["generator.quantize=8bit", "scorer.model=google/flan-t5-small", "search.budget=4"]
     arguments = command(tmp_path, "--limit", "1", *(f"--set={each}" for each in settings))
     subprocess.run(arguments, check=True)
-    assert "8bit" in (tmp_path / "out/model.log").read_text()
+    log = (tmp_path / "out/model.log").read_text()
+    assert "8bit" in log
+    assert "quantization-bitsandbytes" not in log  # a kernel on the hub, which it tries to fetch
     [record] = read_lines(tmp_path / "out/results.jsonl")
     assert (record["status"], record["nodes"]) == ("ok", 4)
 
