@@ -44,7 +44,8 @@ def serve(
     # Huge pages for torch's large tensors, which spares the cache most of its page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if not any(settings.trust_remote_code for settings in models.values()):
-        # Through this package, bitsandbytes and transformers run native code from the hub unasked.
+        # transformers and bitsandbytes run kernels from the hub unasked. Only one has a switch.
+        os.environ["USE_HUB_KERNELS"] = "0"
         sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
     # Before the slow part, so that a taken port fails at once.
     with _bind(host, port, is_guarded=bool(api_key)) as listener:
