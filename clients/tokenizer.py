@@ -34,6 +34,7 @@ class RemoteTokenizer:
     def __init__(self, pool: ReplicaPool) -> None:
         self._pool = pool
         self._is_control: dict[str, bool] = {}
+        self._ending: list[int] | None = None
 
     async def escape(self, text: str) -> str:
         """Mark `text` so that `encode` and `as_prompt` keep any control token in it as text."""
@@ -41,6 +42,11 @@ class RemoteTokenizer:
             if await self._is_control_token(shape):
                 text = text.replace(shape, shape[0] + _CUT + shape[1:])
         return text
+
+    async def escape_messages(self, messages: list[Message]) -> list[Message]:
+        return [
+            {key: await self.escape(text) for key, text in message.items()} for message in messages
+        ]
 
     async def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         first, *rest = text.split(_CUT)
@@ -101,8 +107,10 @@ class RemoteTokenizer:
 
     async def _added_ending(self) -> list[int]:
         """The special tokens that go after a text, such as T5's </s>."""
-        bare, framed = await self._tokenize("a"), await self._tokenize("a", True)
-        return framed[framed.index(bare[-1]) + 1 :]
+        if self._ending is None:
+            bare, framed = await self._tokenize("a"), await self._tokenize("a", True)
+            self._ending = framed[framed.index(bare[-1]) + 1 :]
+        return self._ending
 
     async def _is_control_token(self, shape: str) -> bool:
         # Ordinary merges do not join brackets to letters, so such a token is an added one.

@@ -64,10 +64,7 @@ class Conversation:
 
     async def _encode(self, turns: list[Message]) -> list[int]:
         tokenizer = self._model.tokenizer
-        messages = [
-            message | {"content": await tokenizer.escape(message["content"])}
-            for message in self._opening + turns
-        ]
+        messages = await tokenizer.escape_messages(self._opening + turns)
         if self._chat:
             return await tokenizer.encode_chat(messages)
         return await tokenizer.encode(messages[-1]["content"], add_special_tokens=True)

@@ -38,10 +38,7 @@ class PromptBuilder:
             if not self._chat:
                 raise RowError("the row is a conversation, but no chat template is in use")
             text = "\n\n".join(f"{m['role'].capitalize()}: {m['content']}" for m in conversation)
-            messages = [
-                {key: await self._tokenizer.escape(value) for key, value in message.items()}
-                for message in conversation
-            ]
+            messages = await self._tokenizer.escape_messages(conversation)
         else:
             text, escaped = await self._fill(self._template, row)
             if not text.strip():

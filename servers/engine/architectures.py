@@ -76,8 +76,8 @@ def safe_dtype(config: Any, fastest: torch.dtype) -> torch.dtype:
     return torch.float32 if overflows or config.model_type in _LARGE_LOGITS else fastest
 
 
-def needs_float32_scores(config: Any, dtype: torch.dtype) -> bool:
-    return config.model_type not in _SMALL_SCORES or dtype == torch.float16
+def needs_float32_scores(config: Any) -> bool:
+    return config.model_type not in _SMALL_SCORES
 
 
 def context_length(config: Any, tokenizer: Any) -> int:

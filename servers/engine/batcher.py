@@ -101,7 +101,7 @@ class Batcher:
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._max_sequences:
             sequence = next(iter(self.waiting))
-            tokens = sequence.prompt + sequence.output
+            tokens = sequence.tokens
             num_private = self._num_private_slots(sequence)
             tip = self.trie.root if num_private else self.trie.hold(tokens)
             num_shared = tip.end

@@ -22,9 +22,7 @@ class Cohort:
         self._model = model
         self._parameters = inspect.signature(model.network.forward).parameters
         rows: dict[tuple[int, ...], int] = {}
-        self.rows = {
-            each: rows.setdefault((*each.prompt, *each.output), len(rows)) for each in sequences
-        }
+        self.rows = {each: rows.setdefault(tuple(each.tokens), len(rows)) for each in sequences}
         self._prompt_width = max(len(each.prompt) for each in sequences)
         self._num_rows = 0  # in the last pass
         self._cache: dict[str, Cache] = {}  # under the name that the model gives it
@@ -44,7 +42,7 @@ class Cohort:
         return self._continue(sequences) if task == "causal" else self._answer(sequences)
 
     def _continue(self, sequences: list[Sequence]) -> Tensor:
-        token_ids, mask = self._pad([each.prompt + each.output for each in sequences], on_left=True)
+        token_ids, mask = self._pad([each.tokens for each in sequences], on_left=True)
         new = slice(-1 if self._cache else 0, None)
         is_scored = sequences[0].scores_prompt and not sequences[0].picks  # then it is alone
         optional = {

@@ -48,7 +48,7 @@ def _attend(
     softcap: float | None = None,
     **_: object,
 ) -> tuple[Tensor, None]:
-    in_float32 = needs_float32_scores(module.config, value.dtype)
+    in_float32 = needs_float32_scores(module.config)
     how = Scoring(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, in_float32)
     query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
     output = tree_attention(module.layer_idx, query, torch.cat([key, value], 1), how)

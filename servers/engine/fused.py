@@ -82,7 +82,7 @@ class _Layer:
         self.scoring = Scoring(
             attention.scaling,
             getattr(attention, "sliding_window", window),
-            in_float32=needs_float32_scores(config, attention.q_proj.weight.dtype),
+            in_float32=needs_float32_scores(config),
         )
 
         def join(name: str) -> Tensor:

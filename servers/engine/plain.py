@@ -63,9 +63,8 @@ class PlainBackend:
 
     def step(self, room: int, decide: Decide) -> list[Sequence]:
         # New cohorts take every other turn at most, so that running ones never starve.
-        self._has_just_admitted = not (self._has_just_admitted and self._turns) and self._admit(
-            room
-        )
+        may_admit = not (self._has_just_admitted and self._turns)
+        self._has_just_admitted = may_admit and self._admit(room)
         cohort = self._turns[0]
         self._turns.rotate(-1)
         sequences = list(cohort.rows)
@@ -102,7 +101,7 @@ class PlainBackend:
         for sequence in itertools.islice(self._waiting, self._max_sequences - len(self._running)):
             if members and not self._are_alike(members[0], sequence):
                 continue
-            tokens = (*sequence.prompt, *sequence.output)
+            tokens = tuple(sequence.tokens)
             width = max(width, len(tokens))
             length = max(length, sequence.max_tokens - len(sequence.picks))
             needed = (len(members) + 1) * (width + length - 1)

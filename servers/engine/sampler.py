@@ -92,7 +92,7 @@ def _draw(logits: Tensor, distribution: Distribution, sequences: list[Sequence])
     if (penalty := distribution.repetition_penalty) != 1:
         logits = logits.to(torch.float32, copy=True)
         for row, sequence in zip(logits, sequences, strict=True):
-            seen = torch.tensor(sequence.prompt + sequence.output, device=logits.device)
+            seen = torch.tensor(sequence.tokens, device=logits.device)
             row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
     if distribution.temperature < _GREEDY_BELOW:
         return top_k(logits, 1)[1][:, 0]

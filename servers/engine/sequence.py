@@ -82,6 +82,10 @@ class Sequence:
     def output(self) -> list[int]:
         return [pick.token_id for pick in self.picks]
 
+    @property
+    def tokens(self) -> list[int]:
+        return self.prompt + self.output
+
     def take(self, outcome: Outcome) -> None:
         if isinstance(outcome, str):
             self.error = outcome
