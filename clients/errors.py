@@ -22,7 +22,15 @@ class RequestRejected(RowError):
 
 
 class ServerDown(LoomworkError):
-    """A server is unreachable or overloaded. The replica pool retries."""
+    """A server is unreachable. The replica pool retries."""
+
+
+class Overloaded(ServerDown):
+    """A server asks for less work, and may say for how long."""
+
+    def __init__(self, message: str, retry_after_seconds: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after_seconds = retry_after_seconds
 
 
 class BadReply(LoomworkError):

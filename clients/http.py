@@ -7,7 +7,7 @@ from typing import TypeVar
 import aiohttp
 import msgspec
 
-from loomwork.clients.errors import BadReply, JobError, RequestRejected, ServerDown
+from loomwork.clients.errors import BadReply, JobError, Overloaded, RequestRejected, ServerDown
 from loomwork.clients.wire import ErrorReply
 
 T = TypeVar("T")
@@ -92,7 +92,9 @@ class Transport:
         message = f"{url} answered {status}: {self._quote(text)}"
         if status in (400, 413, 422):
             return RequestRejected(message)
-        if status in (408, 429, 502, 503, 504):
+        if status in (429, 503):
+            return Overloaded(message)
+        if status in (408, 502, 504):
             return ServerDown(message)
         if status in (401, 403):
             return JobError(f"{message}. Put its key in LOOMWORK_API_KEY, or set `api_key_env`")

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from loomwork.clients.errors import BadReply, LoomworkError, RequestRejected, RunStopped, ServerDown
 from loomwork.clients.log import log
+from loomwork.clients.replica import Replica
 from loomwork.clients.tasks import background
 from loomwork.clients.vllm import VllmClient
 
@@ -30,7 +31,7 @@ class Patience:
 
 
 class ReplicaPool:
-    def __init__(self, replicas: Sequence[VllmClient], patience: Patience) -> None:
+    def __init__(self, replicas: Sequence[Replica[VllmClient]], patience: Patience) -> None:
         self.replicas = replicas
         self.patience = patience
         self._next_warning = 0.0
@@ -45,7 +46,7 @@ class ReplicaPool:
         timeout, delay = self.patience.timeout_seconds, self.patience.first_delay_seconds
         give_up_at, strikes = None, 0
         while True:
-            client = self.replicas[replica % len(self.replicas)]
+            client = self.replicas[replica % len(self.replicas)].client
             try:
                 async with background(_watchdog(client, timeout)):
                     return await send(client)

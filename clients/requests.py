@@ -11,6 +11,18 @@ Message: TypeAlias = dict[str, str]
 REPLACEMENT = "\ufffd"
 
 
+_CHARS_PER_TOKEN = 4
+
+
+def estimate_tokens(prompt: Prompt) -> int:
+    return len(prompt) // _CHARS_PER_TOKEN + 1 if isinstance(prompt, str) else len(prompt)
+
+
+class Usage(Struct):
+    generated_tokens: int = 0
+    prompt_tokens: int = 0
+
+
 class Sampling(Struct, frozen=True):
     """Continue a prompt `n` times."""
 

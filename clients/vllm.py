@@ -20,6 +20,7 @@ from loomwork.clients.requests import (
     Readout,
     Sample,
     Sampling,
+    Usage,
 )
 
 # Below this vLLM decodes greedily, and then refuses n > 1.
@@ -48,8 +49,13 @@ def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
 
 class VllmClient:
     def __init__(self, transport: Transport, model: str) -> None:
-        self._transport = transport
-        self._model = model
+        self.transport = transport
+        self.model = model
+        self.usage = Usage()
+
+    async def verify(self) -> None:
+        if self.model not in [card.id for card in await list_models(self.transport)]:
+            raise self._bad(f"a list of models without {self.model}")
 
     async def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Sample]]:
         """`sampling.n` samples for each prompt. Only the first four stop strings are sent."""
@@ -63,8 +69,8 @@ class VllmClient:
         """One sample, in pieces as it is written. Closing this frees the server's work."""
         listed: list[Any] = prompt
         fields = _sampling_fields(sampling)
-        body = wire.CompletionRequest(listed, model=self._model, stream=True, **fields)
-        events = self._transport.events("/v1/completions", body, wire.Completion)
+        body = wire.CompletionRequest(listed, model=self.model, stream=True, **fields)
+        events = self.transport.events("/v1/completions", body, wire.Completion)
         async with aclosing(events):
             async for chunk in events:
                 for choice in chunk.choices:
@@ -84,20 +90,20 @@ class VllmClient:
         return [self._to_reading(choice, keys) for choice in choices]
 
     async def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        body = wire.TokenizeRequest(self._model, text, add_special_tokens=add_special_tokens)
-        return (await self._transport.call("/tokenize", body, wire.Tokenized)).tokens
+        body = wire.TokenizeRequest(self.model, text, add_special_tokens=add_special_tokens)
+        return (await self.transport.call("/tokenize", body, wire.Tokenized)).tokens
 
     async def tokenize_chat(self, messages: list[Message]) -> list[int]:
-        body = wire.TokenizeRequest(self._model, messages=messages)
-        return (await self._transport.call("/tokenize", body, wire.Tokenized)).tokens
+        body = wire.TokenizeRequest(self.model, messages=messages)
+        return (await self.transport.call("/tokenize", body, wire.Tokenized)).tokens
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        body = wire.DetokenizeRequest(list(token_ids), self._model)
-        return (await self._transport.call("/detokenize", body, wire.Detokenized)).prompt
+        body = wire.DetokenizeRequest(list(token_ids), self.model)
+        return (await self.transport.call("/detokenize", body, wire.Detokenized)).prompt
 
     async def work_counters(self) -> list[bytes]:
         """Lines of the server's metrics that change for as long as it is generating."""
-        lines = (await self._transport.fetch("/metrics")).splitlines()
+        lines = (await self.transport.fetch("/metrics")).splitlines()
         return [line for line in lines if line.startswith(b"vllm:generation_tokens_total")]
 
     async def _complete(
@@ -105,9 +111,12 @@ class VllmClient:
     ) -> list[wire.Choice]:
         listed: list[Any] = list(prompts)  # tuples of ids encode as arrays
         body = wire.CompletionRequest(
-            listed, model=self._model, n=n, logprobs=0, return_token_ids=True, **fields
+            listed, model=self.model, n=n, logprobs=0, return_token_ids=True, **fields
         )
-        reply = await self._transport.call("/v1/completions", body, wire.Completion)
+        reply = await self.transport.call("/v1/completions", body, wire.Completion)
+        if reply.usage:
+            self.usage.prompt_tokens += reply.usage.prompt_tokens
+            self.usage.generated_tokens += reply.usage.completion_tokens
         choices = sorted(reply.choices, key=lambda choice: choice.index)
         if [choice.index for choice in choices] != list(range(len(prompts) * n)):
             raise self._bad(f"{len(choices)} choices where {len(prompts) * n} were asked for")
@@ -148,4 +157,4 @@ class VllmClient:
                 raise self._bad(f"{value} as a log-probability")
 
     def _bad(self, what: str) -> BadReply:
-        return BadReply(f"{self._transport.url} sent {what}")
+        return BadReply(f"{self.transport.url} sent {what}")

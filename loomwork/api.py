@@ -15,10 +15,10 @@ from loomwork.orchestrator.dataset import JsonLines
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.job_file import load_job
 from loomwork.orchestrator.progress import Event, EventSink, Progress
-from loomwork.orchestrator.prompts import survey
 from loomwork.orchestrator.runner import run_job
 from loomwork.orchestrator.store import read_results, read_status, read_tree
-from loomwork.servers.launcher import LocalProcess
+from loomwork.orchestrator.survey import survey
+from loomwork.servers.launcher import provider_for
 
 __all__ = ["Job", "load_job", "read_results", "read_status", "read_tree", "run", "stream"]
 
@@ -84,7 +84,7 @@ async def execute(
     source = JsonLines(Path(rows)) if isinstance(rows, str | Path) else rows
     if isinstance(source, JsonLines | Sequence):  # these can be read twice
         progress.total_rows = await asyncio.to_thread(survey, job, itertools.islice(source, limit))
-    await run_job(job, source, folder, LocalProcess(), progress, on_event, limit)
+    await run_job(job, source, folder, provider_for(job), progress, on_event, limit)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ _EXIT_MISTAKE = 2
 ModelOption = Annotated[str | None, Option(metavar="NAME", help="The generator.")]
 ServerOption = Annotated[
     list[str] | None,
-    Option(metavar="URL", help="A vLLM or Loomwork server. Without one, models run here."),
+    Option(metavar="URL", help="An OpenAI-style server. Without one, models run here."),
 ]
 
 app = typer.Typer(
@@ -48,6 +48,13 @@ def run(
     ] = None,
     strategy: Annotated[str | None, Option(metavar="NAME", help="weave or best_of_n.")] = None,
     limit: Annotated[int | None, Option(metavar="N", min=1, help="Only the first N rows.")] = None,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Only every Nth row, from row I (0 to N - 1).")
+    ] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Run models and Python scorers on a Ray cluster, or local."),
+    ] = None,
 ) -> None:
     """Search every row of INPUT. The same command resumes."""
     from loomwork.orchestrator.job_file import load_job
@@ -58,6 +65,8 @@ def run(
         "generator.servers": server,
         "scorer.questions": question,
         "search.strategy": strategy,
+        "input.shard": shard,
+        "cluster.ray": ray,
     }
     overrides = _overrides(flags, settings)
     raise typer.Exit(run_in_terminal(load_job(job or {}, overrides), input, out, stream, limit))
@@ -99,8 +108,8 @@ def serve(
     ] = False,
 ) -> None:
     """Serve models in vLLM's dialect of the OpenAI API, and print the URL once they are ready."""
-    from loomwork.orchestrator.job import LoadSettings
-    from loomwork.orchestrator.models import api_key
+    from loomwork.orchestrator.access import api_key
+    from loomwork.orchestrator.settings.models import LoadSettings
     from loomwork.servers.serve import serve
 
     logging.basicConfig(format="%(asctime)s %(message)s")

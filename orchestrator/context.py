@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from loomwork.clients.errors import RowError
+from loomwork.clients.requests import Usage
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator import hashing, records
 from loomwork.orchestrator.job import SearchSettings
@@ -41,7 +42,7 @@ class Context:
         self.root = Node(0, hashing.digest(seed, index), None, stepper.first_step())
         self.root.state = "committed"
         self.nodes = [self.root]
-        self.usage = records.Usage()
+        self.usage = Usage()
         self._stepper = stepper
         self._scorers = scorers
         self._case = case

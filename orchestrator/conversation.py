@@ -9,13 +9,14 @@ from loomwork.clients.log import log
 from loomwork.clients.model import Model
 from loomwork.clients.requests import Message
 from loomwork.clients.wire import MAX_STOP_STRINGS
-from loomwork.orchestrator.job import GeneratorSettings, Job
+from loomwork.orchestrator.access import resolve_chat
+from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.models import (
     LocalProvider,
     open_models,
-    resolve_chat,
     with_default_model,
 )
+from loomwork.orchestrator.settings.models import GeneratorSettings
 from loomwork.orchestrator.steps import sampling_for
 
 

@@ -1,6 +1,5 @@
 """Decides which model plays each role in a job, and connects to them."""
 
-import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -8,11 +7,11 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from loomwork.clients.errors import JobError
-from loomwork.clients.http import Transport, open_session
-from loomwork.clients.model import Model, connect
-from loomwork.clients.pool import Patience
-from loomwork.clients.tokenizer import ChatFrame
-from loomwork.orchestrator.job import API_KEY_VARIABLE, Chat, Job, LoadSettings, ModelSettings
+from loomwork.clients.http import open_session
+from loomwork.clients.model import Model
+from loomwork.orchestrator.access import reach
+from loomwork.orchestrator.job import Job
+from loomwork.orchestrator.settings.models import LoadSettings, ModelSettings
 
 S = TypeVar("S", bound=ModelSettings)
 
@@ -65,39 +64,15 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
         ):
             if key in models:
                 continue
-            if role.servers:
-                transports = [
-                    Transport(session, url, api_key(role.api_key_env)) for url in role.servers
-                ]
-            else:
+            if not role.servers:
                 local_url = local_url or await stack.enter_async_context(
                     provider.serve(_local_models(roles), job.local.cache_gib, log_file)
                 )
-                transports = [Transport(session, local_url)]
-            patience = Patience(role.timeout_seconds, role.outage_seconds)
-            models[key] = await connect(role.model, transports, patience, role.max_in_flight)
+            models[key] = await reach(role, session, [] if role.servers else [local_url])
         for key, role in zip(keys, roles, strict=True):
             if role.quantize and role.quantize != (model := models[key]).quantize:
                 raise JobError(f"quantize is {role.quantize}, but {model.name} is not served so")
         yield Models(models[keys[0]], [models[key] for key in keys[1:]])
-
-
-async def resolve_chat(model: Model, chat: Chat, setting: str) -> ChatFrame | None:
-    """The model's chat framing if it is to be used."""
-    frame = await model.tokenizer.chat_frame() if chat else None
-    if chat is True and frame is None:
-        raise JobError(f"{setting} is true, but {model.name} has no chat template")
-    return frame
-
-
-def api_key(variable: str = API_KEY_VARIABLE) -> str:
-    key = os.environ.get(variable, "").strip()
-    if not key and variable != API_KEY_VARIABLE:
-        # Not quoted, in case it is the key itself.
-        raise JobError("api_key_env must be the name of an environment variable that is set")
-    if not key.isprintable():
-        raise JobError(f"the key in {variable} has a control character in it")
-    return key
 
 
 def _local_models(roles: list[ModelSettings]) -> dict[str, LoadSettings]:

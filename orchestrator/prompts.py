@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from loomwork.clients.errors import JobError, RowError
+from loomwork.clients.errors import RowError
 from loomwork.clients.requests import Message
 from loomwork.clients.tokenizer import RemoteTokenizer
-from loomwork.orchestrator.job import InputSettings, Job
+from loomwork.orchestrator.job import InputSettings
 from loomwork.orchestrator.templates import Template
 
 JUDGE_FIELDS = frozenset({"prompt", "response", "question"})
-_DEFAULT_TEMPLATE = InputSettings().template
+DEFAULT_TEMPLATE = InputSettings().template
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class PromptBuilder:
         self._template = Template(settings.template)
         self._response_start = Template(settings.response_start)
         self._tokenizer = tokenizer
-        self._chat = chat
+        self.chat = chat
 
     async def build(self, row: Any) -> RowPrompt:
         if not isinstance(row, Mapping):
             raise RowError(f'a row must be an object such as {{"prompt": "..."}}, not {_kind(row)}')
         start, escaped_start = await self._fill(self._response_start, row)
         if conversation := _conversation(self._template, row):
-            if not self._chat:
+            if not self.chat:
                 raise RowError("the row is a conversation, but no chat template is in use")
             text = "\n\n".join(f"{m['role'].capitalize()}: {m['content']}" for m in conversation)
             messages = await self._tokenizer.escape_messages(conversation)
@@ -43,7 +43,7 @@ class PromptBuilder:
             text, escaped = await self._fill(self._template, row)
             if not text.strip():
                 raise RowError("the prompt is empty")
-            if not self._chat:
+            if not self.chat:
                 token_ids = await self._tokenizer.encode(escaped + escaped_start, True)
                 return RowPrompt(text, start, tuple(token_ids))
             messages = [{"role": "user", "content": escaped}]
@@ -64,7 +64,7 @@ def column_texts(
 ) -> dict[str, str]:
     """The text of each column that the template uses, other than the `reserved` names."""
     if missing := template.names - reserved - row.keys():
-        raise RowError(_no_column(min(missing), row))
+        raise RowError(no_column(min(missing), row))
     texts = {}
     for name in (template.fields - reserved) & row.keys():
         value = row[name]
@@ -74,33 +74,12 @@ def column_texts(
     return texts
 
 
-def survey(job: Job, rows: Iterable[Any]) -> int:
-    """Count the rows, and refuse an input in which no row has a column that the job needs."""
-    count = 0
-    columns: dict[str, None] = {}
-    for row in rows:
-        count += 1
-        if isinstance(row, Mapping):
-            columns.update(dict.fromkeys(row))
-    if not columns:
-        raise JobError('the input has no rows that are objects, such as {"prompt": "..."}')
-    needed = set(Template(job.input.response_start).names)
-    if not (job.input.template == _DEFAULT_TEMPLATE and "messages" in columns):
-        needed |= Template(job.input.template).names
-    for scorer in job.scorer:
-        needed |= Template(scorer.template).names - JUDGE_FIELDS
-    if missing := needed - columns.keys():
-        hint = ". Name another with --set 'input.template={NAME}'" if "prompt" in missing else ""
-        raise JobError(f"the input has {_no_column(min(missing), columns)}{hint}")
-    return count
-
-
 def _conversation(template: Template, row: Mapping[str, Any]) -> list[Message] | None:
     """The row's messages, if the template is just one column and that holds a list."""
     name = template.source[1:-1]
     if template.source != f"{{{name}}}":
         return None
-    if template.source == _DEFAULT_TEMPLATE and _prefers_messages(row):
+    if template.source == DEFAULT_TEMPLATE and _prefers_messages(row):
         name = "messages"
     elif not isinstance(row.get(name), list):
         return None
@@ -130,7 +109,7 @@ def _is_message(value: Any) -> bool:
     )
 
 
-def _no_column(name: str, columns: Iterable[str]) -> str:
+def no_column(name: str, columns: Iterable[str]) -> str:
     return f"no column {name!r}; the columns are {', '.join(map(repr, columns)) or 'none'}"
 
 

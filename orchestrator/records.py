@@ -5,12 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from loomwork.clients.requests import Usage
 from loomwork.orchestrator.tree import Finish, Node
-
-
-class Usage(Struct):
-    generated_tokens: int = 0
-    prompt_tokens: int = 0
 
 
 class Result(Struct, omit_defaults=True):

@@ -3,8 +3,9 @@
 from typing import Any
 
 from loomwork.clients.errors import JobError
-from loomwork.orchestrator.job import Job, ModelSettings
+from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.models import shares_generator
+from loomwork.orchestrator.settings.models import ModelSettings
 
 # These say how a model is reached, and nothing about what it is asked.
 _MAY_CHANGE = ModelSettings.model_fields.keys() - {"model", "quantize"}

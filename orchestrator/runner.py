@@ -16,22 +16,14 @@ from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Diverged
 from loomwork.orchestrator.models import (
     LocalProvider,
-    Models,
-    as_served,
     open_models,
-    resolve_chat,
-    shares_generator,
     with_default_model,
 )
+from loomwork.orchestrator.preparation import prepare
 from loomwork.orchestrator.progress import EventSink, Progress
-from loomwork.orchestrator.prompts import PromptBuilder
 from loomwork.orchestrator.scheduler import Scheduler, Ticket
-from loomwork.orchestrator.scorers import Scorer
-from loomwork.orchestrator.scorers.questions import QuestionScorer
 from loomwork.orchestrator.search import Searcher
-from loomwork.orchestrator.steps import sampling_for
 from loomwork.orchestrator.store import RunStore, layout, open_store
-from loomwork.orchestrator.strategies import STRATEGIES
 
 _MIN_IDLE_SEARCHES = 16
 _MAX_UNSAVED_ROWS = 1024
@@ -63,7 +55,7 @@ async def run_job(
             capacity = models.generator.max_in_flight * models.generator.num_replicas
             scheduler = Scheduler(max_idle=max(_MIN_IDLE_SEARCHES, capacity // 8))
             async with background(scheduler.run()):
-                searcher = await _prepare(job, models, scheduler, progress, on_event)
+                searcher = await prepare(job, models, scheduler, progress, on_event)
                 if store.job:
                     resume.continued(searcher.job, store.job)  # the servers may have changed
                 await store.begin(searcher.job, progress.total_rows)
@@ -72,37 +64,6 @@ async def run_job(
                 await searches.run(itertools.chain([first], pending))
     if progress.statuses.total() < (progress.total_rows or 0):
         raise JobError("the input became shorter during the run; restore it, and resume")
-
-
-async def _prepare(
-    job: Job, models: Models, scheduler: Scheduler, progress: Progress, on_event: EventSink | None
-) -> Searcher:
-    """Check that the models can do the job, and settle the settings that depend on them."""
-    generator = models.generator
-    if generator.task != "causal":
-        raise JobError(f"{generator.name} cannot be the generator: it does not continue a text")
-    await generator.check(sampling_for(job.generator, n=1, max_tokens=1, min_tokens=0))
-    chat = await resolve_chat(generator, job.input.chat, "input.chat") is not None
-    log.info("generator", model=generator.name, chat_template=chat)
-    ticket = await scheduler.admit()
-    scorers: list[Scorer] = []
-    scorer_settings = []
-    for settings, judge in zip(job.scorer, models.judges, strict=True):
-        scorer = await QuestionScorer.create(settings, judge, ticket)
-        scorers.append(scorer)
-        is_shared = shares_generator(settings)
-        scorer_settings.append(scorer.settings if is_shared else as_served(scorer.settings, judge))
-    scheduler.retire(ticket)
-    resolved = {
-        "input": job.input.model_copy(update={"chat": chat}),
-        "generator": as_served(job.generator, generator),
-        "scorer": scorer_settings,
-    }
-    job = job.model_copy(update=resolved)
-    log.info("search", strategy=job.search.strategy, budget=job.search.budget)
-    prompts = PromptBuilder(job.input, generator.tokenizer, chat)
-    strategy = STRATEGIES[job.search.strategy]
-    return Searcher(job, generator, prompts, scorers, strategy, progress, on_event)
 
 
 class _Rows:

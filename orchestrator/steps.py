@@ -9,9 +9,9 @@ from loomwork.clients.model import Model
 from loomwork.clients.requests import REPLACEMENT, Sample, Sampling
 from loomwork.clients.stops import find_stop
 from loomwork.clients.tasks import gather
-from loomwork.orchestrator.job import GeneratorSettings
 from loomwork.orchestrator.prompts import RowPrompt
 from loomwork.orchestrator.scheduler import Ticket
+from loomwork.orchestrator.settings.models import GeneratorSettings
 from loomwork.orchestrator.tree import Finish, Node, Step
 
 _MAX_CHAR_BYTES = 4

@@ -23,7 +23,7 @@ def main() -> None:
     os.dup2(2, 1)
 
     from loomwork.clients.errors import JobError
-    from loomwork.orchestrator.job import LoadSettings
+    from loomwork.orchestrator.settings.models import LoadSettings
     from loomwork.servers.serve import serve
 
     logging.basicConfig(format="%(asctime)s %(message)s")

@@ -12,7 +12,8 @@ from pathlib import Path
 from loomwork.clients.errors import JobError, RunStopped
 from loomwork.clients.log import log
 from loomwork.clients.tasks import background
-from loomwork.orchestrator.job import LoadSettings
+from loomwork.orchestrator.job import Job
+from loomwork.orchestrator.settings.models import LoadSettings
 from loomwork.servers.serve import require_local_extra
 
 # A default model judges as well as writes, and smaller ones cannot tell good from bad.
@@ -63,6 +64,10 @@ class LocalProcess:
             with suppress(ProcessLookupError):
                 process.kill()  # it holds nothing worth saving
             await process.communicate()
+
+
+def provider_for(job: Job) -> LocalProcess:
+    return LocalProcess()
 
 
 async def _next_report(process: Process, log_file: Path) -> str:

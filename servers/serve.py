@@ -17,11 +17,11 @@ from aiohttp import web
 
 from loomwork.clients.errors import JobError
 from loomwork.clients.log import log
-from loomwork.orchestrator.job import API_KEY_VARIABLE, LoadSettings
+from loomwork.orchestrator.settings.models import API_KEY_VARIABLE, LoadSettings
 
 
 def require_local_extra() -> None:
-    for package in ("torch", "transformers", "prometheus_client"):
+    for package in ("torch", "transformers"):
         if importlib.util.find_spec(package) is None:
             raise JobError(
                 f"running a model locally needs {package}: install Loomwork with its `local` "

@@ -11,12 +11,12 @@ from loomwork.clients.model import Model
 from loomwork.clients.requests import Prompt, Reading, Readout
 from loomwork.clients.tokenizer import ChatFrame
 from loomwork.clients.wire import MAX_NAMED_TOKENS
-from loomwork.orchestrator.job import QuestionsSettings
+from loomwork.orchestrator.access import resolve_chat
 from loomwork.orchestrator.logspace import logsumexp
-from loomwork.orchestrator.models import resolve_chat
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Case
 from loomwork.orchestrator.scorers.judge_prompt import JudgePrompts
+from loomwork.orchestrator.settings.questions import QuestionsSettings
 from loomwork.orchestrator.tree import Score
 
 # Coverage is the share of yes and no in a judge's first token. A willing judge's is near 1.

@@ -9,14 +9,14 @@ from statistics import fmean
 
 from common import HERE, local_process, print_table
 
+from loomwork.clients.connect import connect
 from loomwork.clients.http import Transport, open_session
-from loomwork.clients.model import connect
 from loomwork.clients.pool import Patience
 from loomwork.clients.tasks import background
-from loomwork.orchestrator.job import QuestionsSettings
 from loomwork.orchestrator.scheduler import Scheduler
 from loomwork.orchestrator.scorers import Case
 from loomwork.orchestrator.scorers.questions import QuestionScorer
+from loomwork.orchestrator.settings.questions import QuestionsSettings
 from loomwork.orchestrator.tree import Score
 
 CASES = tomllib.loads((HERE / "judge_cases.toml").read_text())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from loomwork.clients.log import log
-from loomwork.orchestrator.job import LoadSettings
+from loomwork.orchestrator.settings.models import LoadSettings
 from loomwork.servers.engine.architectures import context_length
 from loomwork.servers.engine.backend import Backend, CacheBudget
 from loomwork.servers.engine.hardware import Hardware, default_cache_bytes, detect, is_out_of_memory

@@ -11,7 +11,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from loomwork.clients.errors import JobError
 from loomwork.clients.wire import Quantize, Task
-from loomwork.orchestrator.job import LoadSettings
+from loomwork.orchestrator.settings.models import LoadSettings
 from loomwork.servers.engine.architectures import (
     AUTO_CLASSES,
     PADDED,

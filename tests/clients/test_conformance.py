@@ -5,9 +5,9 @@ from statistics import fmean
 
 import pytest
 
+from loomwork.clients.connect import connect
 from loomwork.clients.errors import JobError, RequestRejected
 from loomwork.clients.http import Transport, open_session
-from loomwork.clients.model import connect
 from loomwork.clients.pool import Patience
 from loomwork.clients.requests import Readout, Sampling
 from loomwork.clients.vllm import VllmClient

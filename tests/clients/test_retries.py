@@ -5,9 +5,9 @@ import json
 import pytest
 from aiohttp import web
 
+from loomwork.clients.connect import connect
 from loomwork.clients.errors import JobError, RequestRejected, RunStopped
 from loomwork.clients.http import Transport, open_session
-from loomwork.clients.model import connect
 from loomwork.clients.pool import Patience
 from loomwork.clients.requests import Readout, Sampling
 from tests.support.toy_server import NO, YES, ToyServer, error

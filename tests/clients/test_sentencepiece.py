@@ -4,12 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from loomwork.clients.connect import connect
 from loomwork.clients.http import Transport, open_session
-from loomwork.clients.model import connect
 from loomwork.clients.pool import Patience
 from loomwork.clients.requests import Sample
-from loomwork.orchestrator.job import GeneratorSettings, InputSettings
+from loomwork.orchestrator.job import InputSettings
 from loomwork.orchestrator.prompts import PromptBuilder
+from loomwork.orchestrator.settings.models import GeneratorSettings
 from loomwork.orchestrator.steps import Stepper
 from loomwork.orchestrator.tree import Node
 from tests.support.helpers import serving

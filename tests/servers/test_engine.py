@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from loomwork.clients.wire import ClassifyRequest, CompletionRequest
-from loomwork.orchestrator.job import LoadSettings
+from loomwork.orchestrator.settings.models import LoadSettings
 from loomwork.servers.engine import attention
 from loomwork.servers.engine.attention import TreeAttention
 from loomwork.servers.engine.cohort import Cohort

@@ -9,12 +9,12 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import loomwork
+from loomwork.clients.connect import connect
 from loomwork.clients.errors import JobError, RequestRejected
 from loomwork.clients.http import Transport, open_session
-from loomwork.clients.model import connect
 from loomwork.clients.pool import Patience
 from loomwork.clients.wire import Classification, ClassifyRequest
-from loomwork.orchestrator.job import LoadSettings
+from loomwork.orchestrator.settings.models import LoadSettings
 from loomwork.servers.serve import serve
 from tests.support.helpers import MODEL, metric, run, serving, wait_until
 from tests.support.tiny_models import save_tiny

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from loomwork.clients.wire import ClassifyRequest
-from loomwork.orchestrator.job import LoadSettings
+from loomwork.orchestrator.settings.models import LoadSettings
 from loomwork.servers.engine.core import load_engines
 from loomwork.servers.engine.sequence import Distribution, Sequence
 from loomwork.servers.engine.text import TextStream

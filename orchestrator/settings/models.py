@@ -1,0 +1,65 @@
+"""Which model plays a role, how it is reached or loaded, and how it samples."""
+
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, model_validator
+
+from loomwork.clients.wire import MAX_FACTOR, Quantize
+from loomwork.orchestrator.settings.launch import LaunchSettings
+from loomwork.orchestrator.settings.section import Count, Section, Text
+
+API_KEY_VARIABLE = "LOOMWORK_API_KEY"
+
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Price = Annotated[float, Field(ge=0)]  # of a million tokens
+
+
+def _check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if "@" in url or parts.query or parts.fragment:
+        # The URL is stored and logged, so it is not repeated here.
+        raise ValueError("a server URL takes no password or query; put a key in LOOMWORK_API_KEY")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
+    return url
+
+
+class LoadSettings(Section):
+    """How the local process loads a model."""
+
+    dtype: Dtype = "auto"
+    quantize: Quantize | None = None
+    device_map: Text | dict[str, int | Text] | None = None
+    trust_remote_code: bool = False
+
+
+class ModelSettings(LoadSettings):
+    """Which model, and how to reach it."""
+
+    model: Text | None = None
+    servers: list[Annotated[str, AfterValidator(_check_url)]] = []
+    launch: LaunchSettings | None = None
+    api_key_env: Text = API_KEY_VARIABLE
+    max_in_flight: Count | None = None
+    timeout_seconds: float = Field(default=600.0, gt=0)
+    outage_seconds: float = Field(default=3600.0, ge=0)
+    prompt_price: Price | None = None
+    generated_price: Price | None = None
+
+
+class GeneratorSettings(ModelSettings):
+    temperature: float = Field(default=1.0, ge=0, le=MAX_FACTOR)
+    top_k: int = Field(default=50, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    repetition_penalty: float = Field(default=1.0, ge=1 / MAX_FACTOR, le=MAX_FACTOR)
+    step_tokens: Count = 32
+    max_tokens: Count = 256
+    min_tokens: int = Field(default=0, ge=0)
+    stop: list[Text] = []
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens is above max_tokens ({self.max_tokens})")
+        return self

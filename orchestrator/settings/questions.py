@@ -1,0 +1,47 @@
+"""The settings of a scorer that asks a judge yes/no questions."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from loomwork.orchestrator.settings.models import ModelSettings
+from loomwork.orchestrator.settings.section import Chat, Text, Words
+from loomwork.orchestrator.templates import Template
+
+DEFAULT_JUDGE_TEMPLATE = '''\
+Read the response and answer the question about it.
+
+Prompt: {prompt}
+
+Response:
+"""
+{response}
+"""
+
+Question: {question} Answer only Yes or No.'''
+
+
+class QuestionsSettings(ModelSettings):
+    kind: Literal["questions"] = "questions"
+    weight: float = 1.0
+    questions: Words
+    template: Text = DEFAULT_JUDGE_TEMPLATE
+    chat: Chat = "auto"
+    answer_suffix: str = ""
+    yes: Words = ["yes"]
+    no: Words = ["no"]
+    alpha: float | None = None
+    min_coverage: float = Field(default=0.05, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in ("response", "question"):
+            if name not in Template(self.template).names:
+                raise ValueError(f"the template needs {{{name}}}")
+        if len(set(self.questions)) < len(self.questions):
+            raise ValueError("a question is there twice")
+        if self.model is None and not self.servers:
+            for name, field in ModelSettings.model_fields.items():
+                if getattr(self, name) != field.default:
+                    raise ValueError(f"this scorer uses the generator, so set generator.{name}")
+        return self
