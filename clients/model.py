@@ -25,7 +25,7 @@ class Model:
     def __init__(
         self,
         name: str,
-        pool: ReplicaPool,
+        pool: ReplicaPool[VllmClient],
         context_tokens: int,
         task: Task = "causal",
         quantize: Quantize | None = None,
@@ -34,34 +34,33 @@ class Model:
         self.quantize = quantize
         self.name = name
         self.context_tokens = context_tokens
-        self.max_in_flight = pool.replicas[0].max_in_flight or 256  # sequences, for each replica
-        self.num_replicas = len(pool.replicas)
+        self.max_batch_prompts = 1024
         self.tokenizer = RemoteTokenizer(pool)
-        self._pool = pool
+        self.pool = pool
 
     async def sample(
-        self, prompts: Sequence[Prompt], sampling: Sampling, replica: int = 0
+        self, prompts: Sequence[Prompt], sampling: Sampling, replica: int | None = None
     ) -> list[list[Sample]]:
-        return await self._pool.call(
+        return await self.pool.call(
             lambda client: client.sample(prompts, sampling), replica, _canary(sampling)
         )
 
     async def read(
-        self, prompts: Sequence[Prompt], readout: Readout, replica: int = 0
+        self, prompts: Sequence[Prompt], readout: Readout, replica: int | None = None
     ) -> list[Reading]:
-        return await self._pool.call(
+        return await self.pool.call(
             lambda client: client.read(prompts, readout), replica, _canary(readout)
         )
 
     def stream(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Choice]:
         """From the first replica, and never retried, since its pieces have been seen."""
-        return self._pool.replicas[0].client.stream(prompt, sampling)
+        return self.pool.replicas[0].client.stream(prompt, sampling)
 
     async def check(self, kind: Sampling | Readout) -> None:
         """Refuse the job now if a replica cannot serve such requests, before every row fails."""
 
         async def check_replica(client: VllmClient) -> None:
-            pool = ReplicaPool([Replica(client)], self._pool.patience)
+            pool = ReplicaPool([Replica(client)], self.pool.patience)
             for attempts_left in reversed(range(_START_ATTEMPTS)):
                 fault = await pool.call(lambda client: _fault_of(_canary(kind), client))
                 if fault is None:
@@ -69,17 +68,17 @@ class Model:
                 if not attempts_left:
                     raise JobError(f"a server for {self.name} cannot do this job: {fault}")
 
-        await gather(check_replica(each.client) for each in self._pool.replicas)
+        await gather(check_replica(each.client) for each in self.pool.replicas)
 
 
-def _canary(kind: Sampling | Readout) -> Call[object]:
+def _canary(kind: Sampling | Readout) -> Call[VllmClient, object]:
     """The smallest request of a kind."""
     if isinstance(kind, Readout):
         return lambda client: client.read(_CANARY, kind)
     return lambda client: client.sample(_CANARY, replace(kind, n=1, max_tokens=1, min_tokens=0))
 
 
-async def _fault_of(send: Call[object], client: VllmClient) -> str | None:
+async def _fault_of(send: Call[VllmClient, object], client: VllmClient) -> str | None:
     try:
         await send(client)
     except (BadReply, RequestRejected) as error:

@@ -101,11 +101,6 @@ class VllmClient:
         body = wire.DetokenizeRequest(list(token_ids), self.model)
         return (await self.transport.call("/detokenize", body, wire.Detokenized)).prompt
 
-    async def work_counters(self) -> list[bytes]:
-        """Lines of the server's metrics that change for as long as it is generating."""
-        lines = (await self.transport.fetch("/metrics")).splitlines()
-        return [line for line in lines if line.startswith(b"vllm:generation_tokens_total")]
-
     async def _complete(
         self, prompts: Sequence[Prompt], n: int, **fields: Any
     ) -> list[wire.Choice]:

@@ -5,7 +5,7 @@ import itertools
 import tempfile
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,6 +16,7 @@ from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.job_file import load_job
 from loomwork.orchestrator.progress import Event, EventSink, Progress
 from loomwork.orchestrator.runner import run_job
+from loomwork.orchestrator.shards import Shard
 from loomwork.orchestrator.store import read_results, read_status, read_tree
 from loomwork.orchestrator.survey import survey
 from loomwork.servers.launcher import provider_for
@@ -83,8 +84,14 @@ async def execute(
     job = job if isinstance(job, Job) else load_job(job)
     source = JsonLines(Path(rows)) if isinstance(rows, str | Path) else rows
     if isinstance(source, JsonLines | Sequence):  # these can be read twice
-        progress.total_rows = await asyncio.to_thread(survey, job, itertools.islice(source, limit))
-    await run_job(job, source, folder, provider_for(job), progress, on_event, limit)
+        num_rows = await asyncio.to_thread(survey, job, itertools.islice(source, limit))
+        progress.total_rows = Shard.parse(job.input.shard).share_of(num_rows)
+    async with AsyncExitStack() as stack:
+        if job.metrics.port is not None:
+            from loomwork.servers.run_metrics import serving_metrics  # slow to import
+
+            await stack.enter_async_context(serving_metrics(job.metrics, progress))
+        await run_job(job, source, folder, provider_for(job), progress, on_event, limit)
 
 
 @contextmanager

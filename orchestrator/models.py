@@ -31,6 +31,7 @@ class LocalProvider(Protocol):
 class Models:
     generator: Model
     judges: list[Model]  # one for each scorer
+    roles: dict[Model, ModelSettings]
 
 
 def shares_generator(scorer: ModelSettings) -> bool:
@@ -72,7 +73,11 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
         for key, role in zip(keys, roles, strict=True):
             if role.quantize and role.quantize != (model := models[key]).quantize:
                 raise JobError(f"quantize is {role.quantize}, but {model.name} is not served so")
-        yield Models(models[keys[0]], [models[key] for key in keys[1:]])
+        yield Models(
+            models[keys[0]],
+            [models[key] for key in keys[1:]],
+            {models[k]: r for k, r in reversed(list(zip(keys, roles, strict=True)))},
+        )
 
 
 def _local_models(roles: list[ModelSettings]) -> dict[str, LoadSettings]:

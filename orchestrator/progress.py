@@ -6,6 +6,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from loomwork.orchestrator.scheduler import Scheduler
+from loomwork.orchestrator.spending import Spending
+
 Event: TypeAlias = dict[str, Any]
 # A sink that waits holds back the search that called it.
 EventSink: TypeAlias = Callable[[Event], Awaitable[None]]
@@ -16,6 +19,9 @@ class Progress:
     total_rows: int | None = None
     statuses: Counter[str] = field(default_factory=Counter)  # of every row in the folder
     latest_best: str = ""
+    # Once the models are connected.
+    scheduler: Scheduler | None = None
+    spending: Spending | None = None
     # The rest count from `started`, when the models were ready, and leave out replayed work.
     started: float | None = None
     num_new_rows: int = 0

@@ -23,9 +23,11 @@ from loomwork.orchestrator.preparation import prepare
 from loomwork.orchestrator.progress import EventSink, Progress
 from loomwork.orchestrator.scheduler import Scheduler, Ticket
 from loomwork.orchestrator.search import Searcher
+from loomwork.orchestrator.settings.models import ModelSettings
+from loomwork.orchestrator.shards import Shard
+from loomwork.orchestrator.spending import Spending, check_limits
 from loomwork.orchestrator.store import RunStore, layout, open_store
 
-_MIN_IDLE_SEARCHES = 16
 _MAX_UNSAVED_ROWS = 1024
 
 
@@ -45,15 +47,20 @@ async def run_job(
             job = resume.continued(job, store.job)
         job = await with_default_model(job, provider)
         progress.statuses.update(store.statuses)
-        pending = store.unfinished(rows, limit)
+        pending = store.unfinished(rows, limit, Shard.parse(job.input.shard))
         first = next(pending, None)
         if first is None:
+            if not store.job:  # a shard of a short input
+                await store.begin(job, progress.total_rows)
             return
+        roles = [role for role in (job.generator, *job.scorer) if isinstance(role, ModelSettings)]
+        check_limits(job.limits, store.spent, any(role.is_priced for role in roles))
         if store.job:
             log.info("resuming", rows_done=progress.statuses.total())
         async with open_models(job, provider, folder / layout.MODEL_LOG) as models:
-            capacity = models.generator.max_in_flight * models.generator.num_replicas
-            scheduler = Scheduler(max_idle=max(_MIN_IDLE_SEARCHES, capacity // 8))
+            spending = progress.spending = Spending(job.limits, models.roles, store.spent)
+            store.keep_recording(spending.totals)
+            scheduler = progress.scheduler = Scheduler(list(models.roles), spending)
             async with background(scheduler.run()):
                 searcher = await prepare(job, models, scheduler, progress, on_event)
                 if store.job:
@@ -93,7 +100,7 @@ class _Rows:
         if record.error:
             log.warning("row failed", row=index, reason=record.error)
         async with self._unsaved:
-            self._scheduler.retire(ticket)
+            self._scheduler.retire(ticket, is_typical=not record.error)
             progress.live_shares.pop(index, None)
             progress.statuses[record.status] += 1
             progress.num_new_rows += 1

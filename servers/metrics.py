@@ -38,3 +38,9 @@ class EngineCollector(Collector):
                 for model, engine in self._engines.items():
                     family.add_metric([model], read(engine))
                 yield family
+        labels = ["model_name", "kv_cache_size_tokens"]
+        info = GaugeMetricFamily("vllm:cache_config_info", "The prefix cache.", labels=labels)
+        for model, engine in self._engines.items():
+            if engine.is_on_the_trie:
+                info.add_metric([model, str(engine.backend.num_slots)], 1)
+        yield info

@@ -13,12 +13,22 @@ def describe(status: dict[str, Any]) -> str:
         ("rows", f"{rows['done']:,}{total} done, {rows['failed']:,} of them failed"),
         ("started", f"{rows['started']:,} more"),
         ("nodes", f"{status['nodes']:,}"),
-        ("tokens", f"{usage['generated_tokens']:,} generated, {usage['prompt_tokens']:,} prompt"),
+        ("tokens", _tokens(usage)),
     ]
     if job:
         generator = job["generator"]["model"]
         lines.append(("search", f"{job['search']['strategy']}, budget {job['search']['budget']}"))
         lines.append(("generator", generator))
-        lines += [("judge", scorer["model"] or generator) for scorer in job["scorer"]]
+        judges = [scorer for scorer in job["scorer"] if scorer["kind"] == "questions"]
+        lines += [("judge", judge["model"] or generator) for judge in judges]
+        if (shard := job["input"].get("shard", "0/1")) != "0/1":
+            lines.append(("shard", shard))
+    for name, spent in status["models"].items():
+        cost = "" if spent["cost"] is None else f", cost {spent['cost']:,.4f}"
+        lines.append(("spent", f"{name}: {_tokens(spent)}{cost}"))
     lines += [("failed", f"row {each['row']}: {each['error']}") for each in status["failures"]]
     return "\n".join(f"{name:<10} {one_line(text)}" for name, text in lines)
+
+
+def _tokens(usage: dict[str, Any]) -> str:
+    return f"{usage['generated_tokens']:,} generated, {usage['prompt_tokens']:,} prompt"

@@ -47,6 +47,10 @@ class ModelSettings(LoadSettings):
     prompt_price: Price | None = None
     generated_price: Price | None = None
 
+    @property
+    def is_priced(self) -> bool:
+        return self.prompt_price is not None or self.generated_price is not None
+
 
 class GeneratorSettings(ModelSettings):
     temperature: float = Field(default=1.0, ge=0, le=MAX_FACTOR)

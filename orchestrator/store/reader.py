@@ -27,7 +27,7 @@ def read_status(folder: str | Path) -> dict[str, Any]:
             "SELECT line FROM rows CROSS JOIN results USING (row) WHERE status = 'failed' LIMIT ?",
             (_SHOWN_FAILURES,),
         ).fetchall()
-        total_rows, job = database.read_meta(db, "total_rows"), database.read_meta(db, "job")
+        total_rows, job, spent = (database.read_meta(db, n) for n in ("total_rows", "job", "spent"))
     num_done = sum(statuses.values())
     is_done = total_rows is not None and num_done >= total_rows
     nodes, generated_tokens, prompt_tokens = map(int, totals)
@@ -38,6 +38,7 @@ def read_status(folder: str | Path) -> dict[str, Any]:
         | {status: statuses.get(status, 0) for status in ("ok", "rejected", "failed")},
         "nodes": nodes,
         "usage": {"generated_tokens": generated_tokens, "prompt_tokens": prompt_tokens},
+        "models": spent or {},
         "failures": [{"row": record["row"], "error": record["error"]} for record in records],
         "job": job,
     }

@@ -6,7 +6,7 @@ import sqlite3
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from loomwork.orchestrator.hashing import row_digest
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Entry, Journal
 from loomwork.orchestrator.records import RowRecord
+from loomwork.orchestrator.shards import Shard
+from loomwork.orchestrator.spending import Spent
 from loomwork.orchestrator.store import database, layout
 from loomwork.orchestrator.store.results_file import drop_failed, reconcile
 
@@ -71,14 +73,20 @@ class RunStore:
             self._input_hashes[row] = input_hash
         self.statuses = database.count_statuses(db)
         self.statuses.pop("failed", None)
+        self.spent = msgspec.convert(database.read_meta(db, "spent") or {}, dict[str, Spent])
+        self._spent_now: Callable[[], dict[str, Spent]] = lambda: self.spent
         # A job that has done nothing yet does not bind the folder.
         has_work = num_rows or self._journals
         self.job = Job.model_validate(database.read_meta(db, "job")) if has_work else None
 
-    def unfinished(self, rows: Iterable[Any], limit: int | None) -> Iterator[tuple[int, Any]]:
+    def unfinished(
+        self, rows: Iterable[Any], limit: int | None, shard: Shard
+    ) -> Iterator[tuple[int, Any]]:
         """The rows still to do, with their indexes. Finished rows must be as they were."""
         hashes, index = self._input_hashes, -1
         for index, row in enumerate(itertools.islice(rows, limit)):
+            if not shard.has(index):
+                continue
             input_hash = _input_hash(index, row)
             if index >= len(hashes) or hashes[index] == _UNFINISHED:
                 yield index, row
@@ -90,9 +98,13 @@ class RunStore:
     async def begin(self, job: Job, total_rows: int | None) -> None:
         with _stop_on_disk_fault(self._folder):
             drop_failed(self._db, self._results_path)
-        for name, value in (("job", job.model_dump()), ("total_rows", total_rows)):
-            self._write("REPLACE INTO meta VALUES (?, ?)", name, msgspec.json.encode(value))
+        self._write_meta("job", job.model_dump())
+        self._write_meta("total_rows", total_rows)
         await self.committed()
+
+    def keep_recording(self, spent_now: Callable[[], dict[str, Spent]]) -> None:
+        """Every commit will also store what has been spent."""
+        self._spent_now = spent_now
 
     def journal(self, row: int) -> Journal:
         def record(place: bytes, entry: Entry) -> None:
@@ -131,6 +143,9 @@ class RunStore:
         """Commit what has been written. After one failed commit, every later one fails too."""
         if self._commit:
             await asyncio.shield(self._commit)
+        if (spent := self._spent_now()) != self.spent:
+            self.spent = spent
+            self._write_meta("spent", spent)
         if not self._statements:
             return
         self._has_changes.clear()
@@ -143,6 +158,9 @@ class RunStore:
         for waiter in waiters:
             if not waiter.cancelled():
                 waiter.set_result(None)
+
+    def _write_meta(self, name: str, value: object) -> None:
+        self._write("REPLACE INTO meta VALUES (?, ?)", name, msgspec.json.encode(value))
 
     def _write(self, sql: str, *values: Any) -> None:
         self._statements.append((sql, values))

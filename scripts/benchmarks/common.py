@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -16,14 +16,18 @@ HERE = Path(__file__).parent
 LOOMWORK = (sys.executable, "-m", "loomwork")
 
 
+def local_process(*arguments: str) -> AbstractContextManager[str]:
+    return server_process(*LOOMWORK, "serve", *arguments, "--port", "0")
+
+
 @contextmanager
-def local_process(*arguments: str) -> Iterator[str]:
-    command = [*LOOMWORK, "serve", *arguments, "--port", "0"]
+def server_process(*command: str) -> Iterator[str]:
+    """Yields the URL that it prints."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout
             if not (url := process.stdout.readline().strip()):
-                raise SystemExit("loomwork serve did not start")
+                raise SystemExit("the server did not start")
             yield url
         finally:
             process.terminate()

@@ -13,7 +13,6 @@ from loomwork.clients.connect import connect
 from loomwork.clients.http import Transport, open_session
 from loomwork.clients.pool import Patience
 from loomwork.clients.tasks import background
-from loomwork.orchestrator.scheduler import Scheduler
 from loomwork.orchestrator.scorers import Case
 from loomwork.orchestrator.scorers.questions import QuestionScorer
 from loomwork.orchestrator.settings.questions import QuestionsSettings
@@ -26,18 +25,20 @@ MODELS += ["google/flan-t5-small", "google/flan-t5-base"]
 
 async def score_cases(url: str) -> tuple[list[tuple[list[Score], list[Score]]], float]:
     """For each question, the scores of its yes and of its no cases. Then the seconds they took."""
-    scheduler, scores, seconds = Scheduler(max_idle=1), [], 0.0
-    async with open_session() as session, background(scheduler.run()):
+    scores, seconds = [], 0.0
+    async with open_session() as session:
         model = await connect(None, [Transport(session, url)], Patience())
-        ticket = await scheduler.admit()
-        for case in CASES["case"]:
-            settings = QuestionsSettings(questions=[case["question"]], min_coverage=0)
-            scorer = await QuestionScorer.create(settings, model, ticket)
-            row = Case(CASES["prompt"], {}, ticket)
-            start = time.perf_counter()
-            yes, no = [await scorer.score(row, case[answer]) for answer in ("yes", "no")]
-            seconds += time.perf_counter() - start
-            scores.append((yes, no))
+        scheduler = Scheduler([model])
+        async with background(scheduler.run()):
+            ticket = await scheduler.admit()
+            for case in CASES["case"]:
+                settings = QuestionsSettings(questions=[case["question"]], min_coverage=0)
+                scorer = await QuestionScorer.create(settings, model, ticket)
+                row = Case(CASES["prompt"], {}, ticket)
+                start = time.perf_counter()
+                yes, no = [await scorer.score(row, case[answer]) for answer in ("yes", "no")]
+                seconds += time.perf_counter() - start
+                scores.append((yes, no))
     return scores, seconds
 
 

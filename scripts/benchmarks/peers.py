@@ -38,11 +38,12 @@ class Server:
             encodings = [(await self._post("/tokenize", prompt=s))["tokens"] for s in spellings]
             self._answer_ids[word] = [ids[0] for ids in encodings if len(ids) == 1]
 
-    async def generate(self, prefixes: list[str]) -> list[str]:
+    async def generate(self, prefixes: list[str], n: int = 1) -> list[str]:
         settings = self.job.generator
         reply = await self._post(
             "/v1/completions",
             prompt=prefixes,
+            n=n,
             max_tokens=settings.step_tokens,
             min_tokens=settings.step_tokens,
             temperature=settings.temperature,
@@ -119,6 +120,14 @@ async def search_with_treequest(server: Server, prompt: str) -> None:
             trials, texts, await server.score(prompt, texts), strict=True
         ):
             tree = algorithm.tell(tree, trial.trial_id, (text, score))
+
+
+async def search_greedily(server: Server, prompt: str) -> None:
+    """A plain loop that keeps the best child of each expansion."""
+    search, text = server.job.search, ""
+    for _ in range(search.budget // search.n_expand):
+        texts = [text + step for step in await server.generate([prompt + text], search.n_expand)]
+        _, text = max(zip(await server.score(prompt, texts), texts, strict=True))
 
 
 async def sample_once(server: Server, prompt: str) -> None:

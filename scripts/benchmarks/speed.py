@@ -10,7 +10,6 @@ import re
 import subprocess
 import tempfile
 import time
-import urllib.request
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -27,9 +26,9 @@ from common import (
     spread,
     take_turns,
 )
+from counters import read_prefill
 from limit import flops_per_node, matmul_flops
 from peers import run_peer, search_with_its_hub, search_with_treequest
-from prometheus_client.parser import text_string_to_metric_families
 from workload import JOB_FILE, count_nodes, draw_words, fresh_prompts, run_loomwork, standard_job
 
 import loomwork
@@ -53,14 +52,6 @@ def run_command(prompts: list[str]) -> tuple[float, float]:
         return float(reported), count_nodes(list(loomwork.read_results(out))) / seconds
 
 
-def prefilled_tokens(url: str) -> float:
-    """By the server's own counters."""
-    with urllib.request.urlopen(f"{url}/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    totals = {sample.name: sample.value for family in families for sample in family.samples}
-    return totals["vllm:prefix_cache_queries_total"] - totals["vllm:prefix_cache_hits_total"]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--server", required=True, help="vLLM, serving the workload's model")
@@ -73,10 +64,10 @@ def main() -> None:
     def on_a_server(name: str, url: str, run: Callable[[list[str]], int]) -> float:
         def counted() -> int:
             num_nodes = run(fresh_prompts(word_lists))
-            prefills[name].append((prefilled_tokens(url) - before) / num_nodes)
+            prefills[name].append(read_prefill(url).since(before).num_computed / num_nodes)
             return num_nodes
 
-        before = prefilled_tokens(url)
+        before = read_prefill(url)
         return per_second(counted)
 
     def as_a_command() -> float:

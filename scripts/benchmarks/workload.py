@@ -8,6 +8,13 @@ from common import HERE
 import loomwork
 
 JOB_FILE = HERE / "standard.toml"
+# The cache-pressure workload, as changes to the standard one. Its prompts have 720 words.
+PRESSURE = {
+    "search.budget": 16,
+    "search.round_budget": 4,
+    "search.n_expand": 4,
+    "scorer.questions": ["Does the passage make the reader feel like smiling?"],
+}
 VOCABULARY = (
     "the old keeper walked along a quiet harbour while rain fell over boats and gulls called from "
     "broken roofs near her small house where letters waited unopened on a wooden table beside cold "

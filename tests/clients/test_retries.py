@@ -8,8 +8,10 @@ from aiohttp import web
 from loomwork.clients.connect import connect
 from loomwork.clients.errors import JobError, RequestRejected, RunStopped
 from loomwork.clients.http import Transport, open_session
+from loomwork.clients.monitor import Monitor
 from loomwork.clients.pool import Patience
 from loomwork.clients.requests import Readout, Sampling
+from loomwork.clients.tasks import background
 from tests.support.toy_server import NO, YES, ToyServer, error
 
 QUICK = Patience(timeout_seconds=0.5, first_delay_seconds=0.001, max_delay_seconds=0.002)
@@ -104,14 +106,16 @@ async def test_a_working_server_is_waited_for_but_not_for_ever(
 
     toy.fault, toy.tokens_generated = once, itertools.count().__next__
     model = await connected(toy.url, patience=Patience(0.25, 20, 0.001, 0.002))
-    await model.read(["a"], READOUT)
+    async with background(Monitor(model.pool, model.pool.replicas[0], lambda: None).run()):
+        await model.read(["a"], READOUT)
     assert len(toy.requests) == num_requests
 
 
 async def test_work_moves_on_from_a_dead_replica(toy, connected):
     async with ToyServer().running() as doomed:
         model = await connected(doomed.url, toy.url)
-    assert len(await model.read(["a"], READOUT, replica=0)) == 1
+    assert len(await model.read(["a"], READOUT)) == 1
+    assert [replica.is_up for replica in model.pool.replicas] == [False, True]
 
 
 async def test_a_wrong_key_stops_at_once_and_is_not_repeated(toy, connected):

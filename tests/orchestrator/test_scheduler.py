@@ -1,23 +1,34 @@
 import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from loomwork.clients.errors import RequestRejected, RunStopped
-from loomwork.clients.requests import Reading, Readout, Sampling
+from loomwork.clients.pool import Patience, ReplicaPool
+from loomwork.clients.replica import Replica
+from loomwork.clients.requests import Reading, Readout, Sample, Sampling
 from loomwork.clients.tasks import background, gather
 from loomwork.orchestrator.scheduler import Scheduler
 
 READOUT = Readout((1, 2))
 
 
+def echo(prompt):
+    return Sample(prompt, [0], [0.0], "length")
+
+
 class FakeModel:
-    num_replicas = 1
+    max_batch_prompts = 1024
 
     def __init__(self, max_in_flight=1000):
-        self.max_in_flight = max_in_flight
+        async def no_metrics(path):
+            return b""
+
+        client = SimpleNamespace(model="m", transport=SimpleNamespace(url="u", fetch=no_metrics))
+        self.pool = ReplicaPool([Replica(client, max_in_flight)], Patience())
         self.batches = []
         self.load = self.peak_load = 0
         self.is_open = asyncio.Event()
@@ -25,7 +36,7 @@ class FakeModel:
 
     async def sample(self, prompts, sampling, replica):
         await self._serve(prompts, sampling.n)
-        return [[prompt] * sampling.n for prompt in prompts]
+        return [[echo(prompt)] * sampling.n for prompt in prompts]
 
     async def read(self, prompts, readout, replica):
         await self._serve(prompts, 1)
@@ -45,15 +56,22 @@ class FakeModel:
 
 
 @pytest.fixture
-async def scheduler():
-    scheduler = Scheduler(max_idle=4)
-    task = asyncio.create_task(scheduler.run())
-    yield scheduler
-    task.cancel()
+async def scheduling():
+    tasks = []
+
+    def start(*models):
+        scheduler = Scheduler(models, max_idle=4)
+        tasks.append(asyncio.create_task(scheduler.run()))
+        return scheduler
+
+    yield start
+    for task in tasks:
+        task.cancel()
 
 
-async def test_an_earlier_search_goes_first_whatever_the_kind_or_arrival(scheduler):
+async def test_an_earlier_search_goes_first_whatever_the_kind_or_arrival(scheduling):
     model = FakeModel(max_in_flight=1)
+    scheduler = scheduling(model)
     first, second, third = [await scheduler.admit() for _ in range(3)]
 
     async def two_steps():
@@ -66,8 +84,9 @@ async def test_an_earlier_search_goes_first_whatever_the_kind_or_arrival(schedul
     assert model.batches == [["1a"], ["1b"], ["2"], ["3"]]
 
 
-async def test_like_requests_of_different_searches_share_a_batch(scheduler):
+async def test_like_requests_of_different_searches_share_a_batch(scheduling):
     model = FakeModel()
+    scheduler = scheduling(model)
     a, b = await scheduler.admit(), await scheduler.admit()
     await gather(
         [
@@ -81,8 +100,9 @@ async def test_like_requests_of_different_searches_share_a_batch(scheduler):
     assert model.batches == [["a", "b"], ["x", "y", "z"], [(1, 2)], ["other"]]
 
 
-async def test_identical_readings_are_computed_once_and_samples_never_merged(scheduler):
+async def test_identical_readings_are_computed_once_and_samples_never_merged(scheduling):
     model = FakeModel()
+    scheduler = scheduling(model)
     a, b = await scheduler.admit(), await scheduler.admit()
     both = await gather(ticket.read(model, ["x", "x"], READOUT) for ticket in (a, b))
     assert both == [await a.read(model, ["x", "x"], READOUT)] * 2
@@ -91,48 +111,56 @@ async def test_identical_readings_are_computed_once_and_samples_never_merged(sch
     assert model.batches == [["x"], ["x"], ["s", "s"]]
 
 
-async def test_cancelling_one_asker_leaves_a_shared_reading_to_the_other(scheduler):
+async def test_cancelling_one_asker_leaves_a_shared_reading_to_the_other(scheduling):
     model = FakeModel()
+    scheduler = scheduling(model)
     ticket = await scheduler.admit()
-    quitter, stayer = (scheduler.submit(ticket, model, "x", READOUT) for _ in range(2))
+    quitter, stayer = (
+        asyncio.create_task(ticket.read(model, prompts, READOUT))
+        for prompts in (["x", "unwanted"], ["x"])
+    )
+    await asyncio.sleep(0)
     quitter.cancel()
-    scheduler.submit(ticket, model, "unwanted", READOUT).cancel()
-    assert await stayer == Reading([-1], 0)
+    assert await stayer == [Reading([-1], 0)]
     assert model.batches == [["x"]]
 
 
-async def test_a_full_model_does_not_hold_up_another(scheduler):
+async def test_a_full_model_does_not_hold_up_another(scheduling):
     full, free = FakeModel(max_in_flight=1), FakeModel()
+    scheduler = scheduling(full, free)
     full.is_open.clear()
     a, b = await scheduler.admit(), await scheduler.admit()
     blocked = asyncio.create_task(a.read(full, ["x", "y"], READOUT))
-    assert await b.sample(free, "b", Sampling()) == ["b"]
+    assert await b.sample(free, "b", Sampling()) == [echo("b")]
     assert full.batches == [["x"]]
     full.is_open.set()
     await blocked
 
 
-async def test_rows_are_admitted_only_as_the_servers_take_them(scheduler):
+async def test_rows_are_admitted_only_as_the_servers_take_them(scheduling):
     model, searches = FakeModel(max_in_flight=10), []
+    scheduler = scheduling(model)
     model.is_open.clear()
 
     async def admit_forever():
         while True:
             ticket = await scheduler.admit()
-            searches.append(scheduler.submit(ticket, model, "p", Sampling()))
+            searches.append(asyncio.create_task(ticket.sample(model, "p", Sampling())))
 
     async with background(admit_forever()):
         while model.load < 10:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         await asyncio.sleep(0.1)
     assert len(searches) == 10 + 4
+    for search in searches:
+        search.cancel()
 
 
 async def test_a_fatal_error_comes_out_of_run():
-    scheduler = Scheduler(max_idle=1)
+    scheduler = Scheduler([model := FakeModel()])
     with pytest.raises(RunStopped):
         async with background(scheduler.run()):
-            await (await scheduler.admit()).read(FakeModel(), ["fatal"], READOUT)
+            await (await scheduler.admit()).read(model, ["fatal"], READOUT)
 
 
 requests = st.tuples(st.sampled_from(["a", "bb", "cccc", "bad"]), st.integers(0, 5))
@@ -140,7 +168,7 @@ requests = st.tuples(st.sampled_from(["a", "bb", "cccc", "bad"]), st.integers(0,
 
 @given(st.lists(st.lists(requests, max_size=4), max_size=12), st.integers(5, 20))
 async def test_every_request_ends_with_its_own_reply_within_capacity(searches, capacity):
-    scheduler, model = Scheduler(max_idle=3), FakeModel(capacity)
+    scheduler = Scheduler([model := FakeModel(capacity)], max_idle=3)
 
     async def search(steps):
         ticket = await scheduler.admit()
@@ -154,10 +182,19 @@ async def test_every_request_ends_with_its_own_reply_within_capacity(searches, c
                 with pytest.raises(RequestRejected):
                     await ask
             else:
-                assert await ask == ([prompt] * n or [Reading([-len(prompt)], 0)])
+                assert await ask == ([echo(prompt)] * n or [Reading([-len(prompt)], 0)])
         scheduler.retire(ticket)
 
     async with asyncio.timeout(60), background(scheduler.run()):
         await gather(search(steps) for steps in searches)
         await gather(scheduler.admit() for _ in range(3))  # every place has been given back
     assert model.peak_load <= capacity
+    [lane] = scheduler.fleets[model].lanes
+    assert (lane.seats, lane.heap, lane.replica.window.num_in_flight) == ({}, [], 0)
+
+
+async def test_a_server_that_takes_no_lists_gets_one_prompt_a_request(scheduling):
+    model = FakeModel()
+    model.max_batch_prompts = 1
+    await (await scheduling(model).admit()).read(model, ["x", "y"], READOUT)
+    assert model.batches == [["x"], ["y"]]

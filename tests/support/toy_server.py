@@ -48,6 +48,7 @@ class ToyServer:
         self.tokens_generated = lambda: 0
         # Called with each completion request. What it returns is sent in place of the reply.
         self.fault = None
+        self.num_tokens = 0
         self.requests = []
         self.headers = []
 
@@ -126,10 +127,15 @@ class ToyServer:
             for prompt in body["prompt"]
             for sample in range(body.get("n", 1))
         ]
+        usage = {
+            "prompt_tokens": sum(len(_ids(prompt)) for prompt in body["prompt"]),
+            "completion_tokens": sum(len(choice["logprobs"]["tokens"]) for choice in choices),
+        }
+        self.num_tokens += sum(usage.values())
         return {
             "model": "toy",
             "choices": [choice | {"index": i} for i, choice in enumerate(choices)],
-            "usage": {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0},
+            "usage": usage | {"total_tokens": sum(usage.values())},
         }
 
     def _judge(self, prompt, sample, body):

@@ -1,0 +1,93 @@
+"""How much of a server's KV cache a search needs, measured as it runs and foreseen from others.
+
+A cache drops what was used longest ago. So a tree's prefixes survive if everything that the live
+trees touch between two uses fits: for each tree, one wave of samples and one of readings.
+"""
+
+from typing import TypeAlias
+
+from loomwork.clients.requests import Prompt, Reading, Sample, estimate_tokens
+
+# Until a search has ended, nothing says how trees grow, so each is given this many times its
+# prompt. The small first wave also brings the first results early.
+_FIRST_GUESS = 10
+_LEARNING_RATE = 0.2
+
+_Family: TypeAlias = type  # of a reply: prompts of different families share no prefix
+
+
+class Forecast:
+    """What one model's searches have needed."""
+
+    def __init__(self) -> None:
+        # Whatever a prompt shares with another search's, such as a system prompt, is cached once.
+        self.other_prompts: dict[_Family, Prompt] = {}
+        self._last_opening: Prompt = ""
+        self._num_families = 1
+        self._extra_tokens: float | None = None
+
+    def begin(self, opening: Prompt) -> "Footprint":
+        own_tokens = estimate_tokens(opening) * _own_share(opening, self._last_opening)
+        self._last_opening = opening
+        return Footprint(self, own_tokens)
+
+    def tokens_for(self, own_tokens: float) -> float:
+        if self._extra_tokens is None:
+            return _FIRST_GUESS * own_tokens
+        return max(own_tokens, self._num_families * own_tokens + self._extra_tokens)
+
+    def learn(self, footprint: "Footprint") -> None:
+        if footprint.peaks:
+            self._num_families = len(footprint.peaks)
+            extra = sum(footprint.peaks.values()) - self._num_families * footprint.own_tokens
+            before = extra if self._extra_tokens is None else self._extra_tokens
+            self._extra_tokens = before + _LEARNING_RATE * (extra - before)
+
+
+class Footprint:
+    def __init__(self, forecast: Forecast, own_tokens: float) -> None:
+        self.own_tokens = own_tokens  # of its first prompt
+        self.peaks: dict[_Family, float] = {}
+        self._forecast = forecast
+        self._others: dict[_Family, Prompt] = {}
+        self._wave: dict[_Family, tuple[Prompt, float]] = {}  # the last prompt, and the sum
+
+    @property
+    def num_tokens(self) -> float:
+        return max(self._forecast.tokens_for(self.own_tokens), sum(self.peaks.values()))
+
+    def add(self, prompt: Prompt, reply: Reading | list[Sample], block_tokens: int) -> None:
+        family = type(reply)
+        if family not in self._others:
+            self._others[family] = self._forecast.other_prompts.get(family, "")
+            self._forecast.other_prompts[family] = prompt
+        if isinstance(reply, Reading):
+            prompt_tokens, added = reply.num_prompt_tokens, block_tokens
+        else:
+            prompt_tokens = estimate_tokens(prompt)
+            added = sum(num_tokens_of(sample) + block_tokens for sample in reply)
+        last, total = self._wave.get(family) or (self._others[family], 0.0)
+        self._wave[family] = prompt, total + added + prompt_tokens * _own_share(prompt, last)
+
+    def end_wave(self) -> None:
+        for family, (_, total) in self._wave.items():
+            self.peaks[family] = max(total, self.peaks.get(family, 0))
+        self._wave.clear()
+
+
+def num_tokens_of(sample: Sample) -> int:
+    return len(sample.token_ids) or estimate_tokens(sample.text)
+
+
+def _own_share(prompt: Prompt, other: Prompt) -> float:
+    """The share of `prompt` after the prefix that it has in common with `other`."""
+    if not (prompt and isinstance(prompt, str | tuple) and isinstance(other, str | tuple)):
+        return 1.0
+    low, high = 0, min(len(prompt), len(other))
+    while high - low > 8:  # a few tokens do not matter
+        middle = (low + high) // 2
+        if prompt[low:middle] == other[low:middle]:
+            low = middle
+        else:
+            high = middle
+    return 1 - low / len(prompt)

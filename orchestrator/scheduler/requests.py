@@ -1,0 +1,89 @@
+"""A request on its way to a model, and the merging of identical readings."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from loomwork.clients.requests import Prompt, Reading, Readout, Sampling
+from loomwork.orchestrator.hashing import digest
+
+_MAX_REMEMBERED_READINGS = 2**16
+
+Kind: TypeAlias = Sampling | Readout
+
+
+class Answer:
+    """The replies to one call's prompts, in order, or the first error among them."""
+
+    __slots__ = ("_num_missing", "_replies", "future")
+
+    def __init__(self, num_prompts: int) -> None:
+        self.future: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
+        self._replies: list[Any] = [None] * num_prompts
+        self._num_missing = num_prompts
+        if not num_prompts:
+            self.future.set_result([])
+
+    def fill(self, place: int, outcome: object) -> None:
+        if self.future.done():
+            return
+        if isinstance(outcome, Exception):
+            self.future.set_exception(outcome)
+            return
+        self._replies[place] = outcome
+        self._num_missing -= 1
+        if not self._num_missing:
+            self.future.set_result(self._replies)
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    prompt: Prompt
+    kind: Kind
+    num_sequences: int
+    key: bytes | None  # sampled requests are never merged, and have none
+    waiters: list[tuple[Answer, int]]
+
+    @property
+    def is_wanted(self) -> bool:
+        return not (self.waiters[0][0].future.done() and self._all_have_left())
+
+    def _all_have_left(self) -> bool:
+        return all(answer.future.done() for answer, _ in self.waiters)
+
+
+class Merger:
+    """One model's readings: those that are on their way, and the latest that were answered."""
+
+    def __init__(self) -> None:
+        self._unread: dict[bytes, Request] = {}
+        self._readings: OrderedDict[bytes, Reading] = OrderedDict()
+
+    def requests_for(self, prompts: Sequence[Prompt], kind: Kind, answer: Answer) -> list[Request]:
+        """What must still be sent for `answer` to be filled."""
+        if isinstance(kind, Sampling):
+            return [Request(p, kind, kind.n, None, [(answer, i)]) for i, p in enumerate(prompts)]
+        requests, kind_key = [], digest(kind)
+        for place, prompt in enumerate(prompts):
+            key = kind_key + digest(prompt)
+            if key in self._readings:
+                answer.fill(place, self._readings[key])
+            elif key in self._unread:
+                self._unread[key].waiters.append((answer, place))
+            else:
+                request = self._unread[key] = Request(prompt, kind, 1, key, [(answer, place)])
+                requests.append(request)
+        return requests
+
+    def settle(self, request: Request, outcome: object) -> None:
+        """The outcome is a reply, an error, or None for a request that nobody wants."""
+        if request.key:
+            del self._unread[request.key]
+            if isinstance(outcome, Reading):
+                self._readings[request.key] = outcome
+                if len(self._readings) > _MAX_REMEMBERED_READINGS:
+                    self._readings.popitem(last=False)
+        for answer, place in request.waiters:
+            answer.fill(place, outcome)
