@@ -13,6 +13,7 @@ from loomwork.clients.connect import connect
 from loomwork.clients.http import Transport, open_session
 from loomwork.clients.pool import Patience
 from loomwork.clients.tasks import background
+from loomwork.orchestrator.scheduler import Scheduler
 from loomwork.orchestrator.scorers import Case
 from loomwork.orchestrator.scorers.questions import QuestionScorer
 from loomwork.orchestrator.settings.questions import QuestionsSettings
