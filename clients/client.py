@@ -1,10 +1,12 @@
-"""What the replica pool needs of a dialect."""
+"""What the replica pool, a model and a tokenizer need of a dialect."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
+from loomwork.clients.abilities import Abilities
 from loomwork.clients.http import Transport
-from loomwork.clients.requests import Prompt, Reading, Readout, Sample, Sampling, Usage
+from loomwork.clients.requests import Message, Prompt, Reading, Readout, Sample, Sampling, Usage
+from loomwork.clients.wire import Choice
 
 
 class Client(Protocol):
@@ -20,3 +22,18 @@ class Client(Protocol):
 
     async def verify(self) -> None:
         """Raise unless the server answers, with the same model as at the start."""
+
+
+class Speaker(Client, Protocol):
+    abilities: Abilities
+
+    def stream(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Choice]:
+        """One sample, in pieces as it is written. Closing this frees the server's work."""
+
+
+class Tokenizing(Client, Protocol):
+    async def tokenize(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    async def tokenize_chat(self, messages: list[Message]) -> list[int]: ...
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str: ...

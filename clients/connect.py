@@ -1,21 +1,17 @@
 """Finds a model on its servers."""
 
-import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
-from loomwork.clients.errors import BadReply, JobError, RequestRejected, ServerDown
+from loomwork.clients.abilities import Dialect
+from loomwork.clients.discovery import Served, discover
+from loomwork.clients.errors import JobError
 from loomwork.clients.http import Transport
-from loomwork.clients.model import Model
+from loomwork.clients.model import UNKNOWN_CONTEXT, Model
 from loomwork.clients.pool import Patience, ReplicaPool
 from loomwork.clients.replica import Replica
+from loomwork.clients.startup import Prober
 from loomwork.clients.tasks import gather
-from loomwork.clients.vllm import VllmClient, list_models
-from loomwork.clients.wire import ModelCard
-
-# A mistyped URL should fail in seconds, so the start of a run has little patience.
-_START_ATTEMPTS = 4
-_START_DELAY_SECONDS = 0.5
-_LISTING_TIMEOUT_SECONDS = 10.0
 
 
 async def connect(
@@ -23,41 +19,43 @@ async def connect(
     transports: Sequence[Transport],
     patience: Patience,
     max_in_flight: int | None = None,
+    dialect: Dialect | None = None,
+    context_tokens: int | None = None,
 ) -> Model:
     """Find a model on every server. With no name, the first server must have only one."""
-    cards, forms = [], set()
-    listings = await gather(_list_models(transport) for transport in transports)
-    for transport, listing in zip(transports, listings, strict=True):
-        served = {card.id: card for card in listing}
-        if name is None and len(served) == 1:
-            [name] = served
-        if name not in served:
-            wanted = "name one with --model" if name is None else f"not {name}"
-            raise JobError(f"{transport.url} serves {', '.join(served) or 'nothing'}: {wanted}")
-        card = served[name]
-        forms.add(card.quantize)
-        if len(forms) > 1:
-            raise JobError(f"{transport.url} quantises {name} otherwise than the servers before it")
-        # vLLM gives no length for a LoRA adapter, which has that of the model beside it.
-        lengths = [other.max_model_len for other in (card, *listing) if other.max_model_len]
-        if not lengths:
-            raise JobError(f"{transport.url} gives no max_model_len: it must be vLLM or Loomwork")
-        cards.append(
-            (lengths[0], Replica(VllmClient(transport, name), max_in_flight or card.max_in_flight))
+
+    async def find(transport: Transport) -> Served:
+        prober = Prober(transport.url, patience.timeout_seconds, patience.outage_seconds)
+        return await discover(transport, name, dialect, prober)
+
+    found = [] if name else [await find(transports[0])]
+    name = name or found[0].client.model
+    found += await gather(find(transport) for transport in transports[len(found) :])
+    first = found[0]
+    for other in found[1:]:
+        _check_alike(first, other)
+    replicas = [Replica(each.client, max_in_flight or each.max_in_flight) for each in found]
+    lengths = [context_tokens, *(each.context_tokens for each in found)]
+    max_choices = min(each.client.abilities.max_choices for each in found)
+    return Model(
+        name,
+        ReplicaPool(replicas, patience),
+        min(filter(None, lengths), default=UNKNOWN_CONTEXT),
+        first.task,
+        first.quantize,
+        replace(first.client.abilities, max_choices=max_choices),
+    )
+
+
+def _check_alike(first: Served, other: Served) -> None:
+    ours, theirs = first.client.abilities, other.client.abilities
+    url, name = other.client.transport.url, other.client.model
+    if theirs.dialect != ours.dialect:
+        raise JobError(
+            f"the servers of {name} must be of one dialect, but {first.client.transport.url} "
+            f"speaks {ours.dialect} and {url} {theirs.dialect}"
         )
-    assert name is not None
-    pool = ReplicaPool([replica for _, replica in cards], patience)
-    return Model(name, pool, min(length for length, _ in cards), card.task, card.quantize)
-
-
-async def _list_models(transport: Transport) -> list[ModelCard]:
-    for attempt in range(_START_ATTEMPTS):
-        await asyncio.sleep(_START_DELAY_SECONDS if attempt else 0)
-        try:
-            async with asyncio.timeout(_LISTING_TIMEOUT_SECONDS):
-                return await list_models(transport)
-        except TimeoutError:
-            fault = f"{transport.url} does not answer"
-        except (ServerDown, BadReply, RequestRejected) as error:
-            fault = str(error)
-    raise JobError(f"cannot use the server: {fault}")
+    if theirs != ours:
+        raise JobError(f"{url} takes other fields for {name} than the servers before it")
+    if other.quantize != first.quantize:
+        raise JobError(f"{url} quantises {name} otherwise than the servers before it")

@@ -9,6 +9,10 @@ class JobError(LoomworkError):
     """A mistake in the command, job or input. It ends the run; trying again will not help."""
 
 
+class Refused(JobError):
+    """A server will not take our key, or lacks the route or the model."""
+
+
 class RunStopped(LoomworkError):
     """The run cannot go on for now. The same command resumes it."""
 

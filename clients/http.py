@@ -1,18 +1,35 @@
 """The transport: one JSON exchange with one server, with failures translated into our errors."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+import re
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+from urllib.parse import unquote, urlsplit
 
 import aiohttp
 import msgspec
 
-from loomwork.clients.errors import BadReply, JobError, Overloaded, RequestRejected, ServerDown
+from loomwork.clients.errors import BadReply, JobError, ServerDown
+from loomwork.clients.statuses import failure
 from loomwork.clients.wire import ErrorReply
 
 T = TypeVar("T")
+Body: TypeAlias = msgspec.Struct | dict[str, Any]
 
 _MAX_ERROR_CHARS = 400
+
+
+@dataclass(frozen=True, repr=False)
+class Access:
+    """What a server needs besides a key. `secrets` are kept out of every message."""
+
+    headers: Mapping[str, str] = field(default_factory=dict)
+    secrets: tuple[str, ...] = ()
+    reread_key: Callable[[], str] | None = None
+    tls: ssl.SSLContext | None = None
+    proxy: str | None = None
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -25,56 +42,95 @@ def open_session() -> aiohttp.ClientSession:
 
 
 class Transport:
-    def __init__(self, session: aiohttp.ClientSession, url: str, api_key: str = "") -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
-        self._session = session
-        self._api_key = api_key
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
+    """Paths are from `url`, the server's root. OpenAI's routes are under one of `api_paths`."""
 
-    async def call(self, path: str, body: msgspec.Struct | None, reply_type: type[T]) -> T:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        api_key: str = "",
+        access: Access | None = None,
+    ) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.api_paths = _api_paths(urlsplit(url).path.rstrip("/"))
+        self._session = session
+        self._access = access = access or Access()
+        password = urlsplit(access.proxy or "").password or ""
+        self._secrets = {*access.secrets, password, unquote(password)}
+        self._use_key(api_key)
+
+    async def call(self, path: str, body: Body | None, reply_type: type[T]) -> T:
         return self._decode(path, await self.fetch(path, body), reply_type)
 
-    async def fetch(self, path: str, body: msgspec.Struct | None = None) -> bytes:
+    async def fetch(self, path: str, body: Body | None = None) -> bytes:
         """POST `body`, or GET if there is none."""
         async with self._exchange(path, body) as response:
             return await response.read()
 
-    async def events(
-        self, path: str, body: msgspec.Struct, event_type: type[T]
-    ) -> AsyncGenerator[T]:
+    async def events(self, path: str, body: Body, event_type: type[T]) -> AsyncGenerator[T]:
         """The server-sent events of a streamed reply."""
         async with self._exchange(path, body) as response:
             async for line in response.content:
-                field, _, data = line.partition(b":")
-                if field != b"data":
+                name, _, data = line.partition(b":")
+                if name != b"data":
                     continue
                 if (data := data.strip()) == b"[DONE]":
                     return
                 if data.startswith(b'{"error"'):  # too late for a status
-                    raise self._failure(self.url + path, 500, data)
+                    raise self._failure(self.url + path, 500, data, {})
                 yield self._decode(path, data, event_type)
         raise BadReply(f"{self.url}{path} cut its reply short")
 
     @asynccontextmanager
     async def _exchange(
-        self, path: str, body: msgspec.Struct | None
+        self, path: str, body: Body | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = self.url + path
         try:
-            async with self._session.request(
-                "GET" if body is None else "POST",
-                url,
-                data=None if body is None else msgspec.json.encode(body),
-                headers=self._headers,
-                allow_redirects=False,  # prompts and keys go only where the user pointed them
-            ) as response:
-                if response.status != 200:
-                    raise self._failure(url, response.status, await response.read())
-                yield response
+            for may_repeat in (True, False):
+                key = self._api_key
+                async with self._session.request(
+                    "GET" if body is None else "POST",
+                    url,
+                    data=None if body is None else msgspec.json.encode(body),
+                    headers=self._headers,
+                    allow_redirects=False,  # prompts and keys go only where the user pointed them
+                    proxy=self._access.proxy,
+                    ssl=self._access.tls or True,
+                ) as response:
+                    if response.status == 200:
+                        yield response
+                        return
+                    content = await response.read()
+                    if not (response.status == 401 and may_repeat and self._has_other_key(key)):
+                        raise self._failure(url, response.status, content, response.headers)
         except aiohttp.ClientError as error:
-            raise ServerDown(f"{url}: {self._quote(str(error) or type(error).__name__)}") from None
+            raise self._unreachable(url, error) from None
+
+    def _use_key(self, key: str) -> None:
+        self._api_key = key
+        self._secrets.add(key)
+        headers = {"content-type": "application/json"}
+        headers |= {"authorization": f"Bearer {key}"} if key else {}
+        self._headers = headers | {name.lower(): v for name, v in self._access.headers.items()}
+
+    def _has_other_key(self, refused: str) -> bool:
+        if self._access.reread_key:
+            self._use_key(self._access.reread_key())
+        return self._api_key != refused
+
+    def _unreachable(self, url: str, error: aiohttp.ClientError) -> Exception:
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            cause = error.certificate_error
+            return JobError(
+                f"the certificate of {self.url} is not trusted: "
+                f"{getattr(cause, 'verify_message', cause)}. For a private CA, set `ca_file`"
+            )
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            kind = JobError if error.status in (403, 407) else ServerDown
+            return kind(f"the proxy for {self.url} answered {error.status}")
+        by_proxy = " (through a proxy)" if self._access.proxy else ""
+        return ServerDown(f"{url}{by_proxy}: {self._quote(str(error) or type(error).__name__)}")
 
     def _decode(self, path: str, content: bytes, reply_type: type[T]) -> T:
         try:
@@ -83,25 +139,25 @@ class Transport:
             problem = self._quote(str(error))
             raise BadReply(f"{self.url}{path} sent an unusable reply: {problem}") from None
 
-    def _failure(self, url: str, status: int, content: bytes) -> Exception:
+    def _failure(
+        self, url: str, status: int, content: bytes, headers: Mapping[str, str]
+    ) -> Exception:
         text = content.decode(errors="replace")
         try:
             text = msgspec.json.decode(text, type=ErrorReply).error.message
         except msgspec.DecodeError:
             text = text.strip()
-        message = f"{url} answered {status}: {self._quote(text)}"
-        if status in (400, 413, 422):
-            return RequestRejected(message)
-        if status in (429, 503):
-            return Overloaded(message)
-        if status in (408, 502, 504):
-            return ServerDown(message)
-        if status in (401, 403):
-            return JobError(f"{message}. Put its key in LOOMWORK_API_KEY, or set `api_key_env`")
-        return JobError(message) if status < 500 else BadReply(message)
+        return failure(f"{url} answered {status}: {self._quote(text)}", status, content, headers)
 
     def _quote(self, text: str) -> str:
         """A server's words, fit for a log: some servers echo the key that they refuse."""
-        if self._api_key:
-            text = text.replace(self._api_key, "<key>")
+        for secret in sorted(filter(None, self._secrets), key=len, reverse=True):
+            text = text.replace(secret, "<key>")
         return text[:_MAX_ERROR_CHARS]
+
+
+def _api_paths(path: str) -> tuple[str, ...]:
+    """The likelier first: a path such as /v1beta/openai has its version in it already."""
+    if path.endswith("/v1"):
+        return ("/v1",)
+    return ("", "/v1") if re.search(r"/v\d", path) else ("/v1", "")

@@ -1,34 +1,43 @@
 """One named model on one or more servers: all that the orchestrator sees of a server."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import TypeAlias, cast
 
 from msgspec.structs import replace
 
+from loomwork.clients.abilities import VLLM, Abilities
+from loomwork.clients.client import Client, Speaker, Tokenizing
 from loomwork.clients.errors import BadReply, JobError, RequestRejected
-from loomwork.clients.pool import Call, ReplicaPool
+from loomwork.clients.pool import ReplicaPool
 from loomwork.clients.replica import Replica
-from loomwork.clients.requests import Prompt, Reading, Readout, Sample, Sampling
+from loomwork.clients.requests import (
+    Dialogue,
+    Prompt,
+    Reading,
+    Readout,
+    Sample,
+    Sampling,
+    trivial_request,
+)
+from loomwork.clients.startup import START_ATTEMPTS
 from loomwork.clients.tasks import gather
 from loomwork.clients.tokenizer import RemoteTokenizer
-from loomwork.clients.vllm import VllmClient
 from loomwork.clients.wire import Choice, Quantize, Task
 
-_DEFAULT_IN_FLIGHT = 256
-# A mistyped URL should fail in seconds, so the start of a run has little patience.
-_START_ATTEMPTS = 4
-_START_DELAY_SECONDS = 0.5
-_LISTING_TIMEOUT_SECONDS = 10.0
-_CANARY = ["Hello"]
+UNKNOWN_CONTEXT = 2**31  # so that only the server finds a prompt too long
+
+_Send: TypeAlias = Callable[[Client], Awaitable[object]]
 
 
 class Model:
     def __init__(
         self,
         name: str,
-        pool: ReplicaPool,
+        pool: ReplicaPool[Speaker],
         context_tokens: int,
         task: Task = "causal",
         quantize: Quantize | None = None,
+        abilities: Abilities = VLLM,
     ) -> None:
         self.task = task
         self.quantize = quantize
@@ -36,34 +45,39 @@ class Model:
         self.context_tokens = context_tokens
         self.max_in_flight = pool.replicas[0].max_in_flight or 256  # sequences, for each replica
         self.num_replicas = len(pool.replicas)
-        self.tokenizer = RemoteTokenizer(pool)
+        self.abilities = abilities
+        self.max_batch_prompts = abilities.max_batch_prompts
+        self.tokenizer: RemoteTokenizer | None = None
+        if abilities.has_tokenizer:
+            self.tokenizer = RemoteTokenizer(cast("ReplicaPool[Tokenizing]", pool))
         self._pool = pool
 
     async def sample(
         self, prompts: Sequence[Prompt], sampling: Sampling, replica: int = 0
     ) -> list[list[Sample]]:
         return await self._pool.call(
-            lambda client: client.sample(prompts, sampling), replica, _canary(sampling)
+            lambda client: client.sample(prompts, sampling), replica, _canary(sampling, prompts[0])
         )
 
     async def read(
         self, prompts: Sequence[Prompt], readout: Readout, replica: int = 0
     ) -> list[Reading]:
         return await self._pool.call(
-            lambda client: client.read(prompts, readout), replica, _canary(readout)
+            lambda client: client.read(prompts, readout), replica, _canary(readout, prompts[0])
         )
 
-    def stream(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Choice]:
+    def stream(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Choice]:
         """From the first replica, and never retried, since its pieces have been seen."""
         return self._pool.replicas[0].client.stream(prompt, sampling)
 
-    async def check(self, kind: Sampling | Readout) -> None:
+    async def check(self, kind: Sampling | Readout, chat: bool = False) -> None:
         """Refuse the job now if a replica cannot serve such requests, before every row fails."""
+        like, _ = trivial_request(chat and not self.tokenizer)
 
-        async def check_replica(client: VllmClient) -> None:
+        async def check_replica(client: Client) -> None:
             pool = ReplicaPool([Replica(client)], self._pool.patience)
-            for attempts_left in reversed(range(_START_ATTEMPTS)):
-                fault = await pool.call(lambda client: _fault_of(_canary(kind), client))
+            for attempts_left in reversed(range(START_ATTEMPTS)):
+                fault = await pool.call(lambda client: _fault_of(_canary(kind, like), client))
                 if fault is None:
                     return
                 if not attempts_left:
@@ -72,14 +86,21 @@ class Model:
         await gather(check_replica(each.client) for each in self._pool.replicas)
 
 
-def _canary(kind: Sampling | Readout) -> Call[object]:
-    """The smallest request of a kind."""
-    if isinstance(kind, Readout):
-        return lambda client: client.read(_CANARY, kind)
-    return lambda client: client.sample(_CANARY, replace(kind, n=1, max_tokens=1, min_tokens=0))
+def _canary(kind: Sampling | Readout, like: Prompt) -> _Send:
+    """The smallest request of a kind, by the route that `like` takes."""
+
+    async def send(client: Client) -> object:
+        prompt, max_tokens = trivial_request(isinstance(like, Dialogue))
+        if isinstance(kind, Readout):
+            return await client.read([prompt], kind)
+        return await client.sample(
+            [prompt], replace(kind, n=1, max_tokens=max_tokens, min_tokens=0)
+        )
+
+    return send
 
 
-async def _fault_of(send: Call[object], client: VllmClient) -> str | None:
+async def _fault_of(send: _Send, client: Client) -> str | None:
     try:
         await send(client)
     except (BadReply, RequestRejected) as error:

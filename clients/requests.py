@@ -1,11 +1,32 @@
 """What the orchestrator asks of a model and what it gets back, in no server's dialect."""
 
-from typing import Literal, TypeAlias
+from collections.abc import Iterable
+from typing import Literal, Self, TypeAlias
 
 from msgspec import Struct
 
-Prompt: TypeAlias = str | tuple[int, ...]
 Message: TypeAlias = dict[str, str]
+
+
+class Dialogue(Struct, frozen=True):
+    """Messages for a server that applies the chat template itself."""
+
+    turns: tuple[tuple[str, str], ...]  # each a role and what it says
+
+    @classmethod
+    def of(cls, messages: Iterable[Message]) -> Self:
+        return cls(tuple((message["role"], message["content"]) for message in messages))
+
+    @classmethod
+    def asking(cls, text: str) -> Self:
+        return cls((("user", text),))
+
+    @property
+    def messages(self) -> list[Message]:
+        return [{"role": role, "content": content} for role, content in self.turns]
+
+
+Prompt: TypeAlias = str | tuple[int, ...] | Dialogue
 
 # What a decoder writes in place of a character whose last bytes are still to come.
 REPLACEMENT = "\ufffd"
@@ -15,7 +36,16 @@ _CHARS_PER_TOKEN = 4
 
 
 def estimate_tokens(prompt: Prompt) -> int:
-    return len(prompt) // _CHARS_PER_TOKEN + 1 if isinstance(prompt, str) else len(prompt)
+    if isinstance(prompt, tuple):
+        return len(prompt)
+    if isinstance(prompt, str):
+        return len(prompt) // _CHARS_PER_TOKEN + 1
+    return sum(estimate_tokens(content) for _, content in prompt.turns)
+
+
+def trivial_request(is_dialogue: bool) -> tuple[Prompt, int]:
+    """A prompt, and a number of tokens. A model that reasons may refuse to stop after one."""
+    return (Dialogue.asking("Hello"), 16) if is_dialogue else ("Hello", 1)
 
 
 class Usage(Struct):
@@ -40,25 +70,33 @@ class Sample(Struct, frozen=True):
     """One continuation. `text` ends with the stop string if a server found one, and has no EOS.
 
     `token_ids` and `logprobs` include whatever ended it. If `ends_mid_character`, `text` may lack
-    its last characters.
+    its last characters. `logprobs` is empty unless all are known. A server with no tokenizer gives
+    `num_tokens` in place of `token_ids`, may leave the stop string out, and may refuse.
     """
 
     text: str
     token_ids: list[int]
     logprobs: list[float]
-    finish: Literal["eos", "stop", "length"]
+    finish: Literal["eos", "stop", "length", "refused"]
     ends_mid_character: bool = False
+    num_tokens: int = 0
 
 
 class Readout(Struct, frozen=True):
-    """Read the log-probabilities of named tokens in the position after a prompt."""
+    """Read the log-probabilities of named tokens in the position after a prompt.
+
+    Where a server lists only its likeliest tokens, `answers` are named instead: each is some words
+    in lower case, whose tokens are summed.
+    """
 
     token_ids: tuple[int, ...]
     add_special_tokens: bool = True
+    answers: tuple[tuple[str, ...], ...] = ()
 
 
 class Reading(Struct, frozen=True):
-    """Finite log-probabilities, in the order of the readout's `token_ids`."""
+    """Finite log-probabilities, in the order of the readout's `token_ids` or `answers`."""
 
     logprobs: list[float]
     num_prompt_tokens: int
+    coverage: float | None = None  # of `answers`: the probability that was really listed

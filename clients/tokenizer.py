@@ -2,12 +2,13 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from loomwork.clients.client import Tokenizing
 from loomwork.clients.errors import JobError, RequestRejected
-from loomwork.clients.pool import Call, ReplicaPool
+from loomwork.clients.pool import ReplicaPool
 from loomwork.clients.requests import Message, Prompt
 from loomwork.clients.tasks import gather
 
@@ -31,7 +32,7 @@ class ChatFrame:
 
 
 class RemoteTokenizer:
-    def __init__(self, pool: ReplicaPool) -> None:
+    def __init__(self, pool: ReplicaPool[Tokenizing]) -> None:
         self._pool = pool
         self._is_control: dict[str, bool] = {}
         self._ending: list[int] | None = None
@@ -126,5 +127,5 @@ class RemoteTokenizer:
     async def _tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return await self._call(lambda client: client.tokenize(text, add_special_tokens))
 
-    async def _call(self, send: Call[T]) -> T:
+    async def _call(self, send: Callable[[Tokenizing], Awaitable[T]]) -> T:
         return await self._pool.call(send, canary=lambda client: client.tokenize("Hello", False))

@@ -10,8 +10,10 @@ from contextlib import aclosing
 from typing import Any, Literal
 
 from loomwork.clients import wire
+from loomwork.clients.abilities import VLLM
 from loomwork.clients.errors import BadReply
 from loomwork.clients.http import Transport
+from loomwork.clients.listing import verify_listed
 from loomwork.clients.requests import (
     REPLACEMENT,
     Message,
@@ -25,10 +27,6 @@ from loomwork.clients.requests import (
 
 # Below this vLLM decodes greedily, and then refuses n > 1.
 _MIN_TEMPERATURE = 1e-5
-
-
-async def list_models(transport: Transport) -> list[wire.ModelCard]:
-    return (await transport.call("/v1/models", None, wire.ModelList)).data
 
 
 def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
@@ -52,10 +50,10 @@ class VllmClient:
         self.transport = transport
         self.model = model
         self.usage = Usage()
+        self.abilities = VLLM
 
     async def verify(self) -> None:
-        if self.model not in [card.id for card in await list_models(self.transport)]:
-            raise self._bad(f"a list of models without {self.model}")
+        await verify_listed(self.transport, self.model)
 
     async def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Sample]]:
         """`sampling.n` samples for each prompt. Only the first four stop strings are sent."""
@@ -65,9 +63,8 @@ class VllmClient:
         samples = [self._to_sample(choice, sampling.max_tokens) for choice in choices]
         return [samples[i : i + n] * (sampling.n // n) for i in range(0, len(samples), n)]
 
-    async def stream(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[wire.Choice]:
-        """One sample, in pieces as it is written. Closing this frees the server's work."""
-        listed: list[Any] = prompt
+    async def stream(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[wire.Choice]:
+        listed: list[Any] = [prompt]
         fields = _sampling_fields(sampling)
         body = wire.CompletionRequest(listed, model=self.model, stream=True, **fields)
         events = self.transport.events("/v1/completions", body, wire.Completion)
@@ -100,11 +97,6 @@ class VllmClient:
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         body = wire.DetokenizeRequest(list(token_ids), self.model)
         return (await self.transport.call("/detokenize", body, wire.Detokenized)).prompt
-
-    async def work_counters(self) -> list[bytes]:
-        """Lines of the server's metrics that change for as long as it is generating."""
-        lines = (await self.transport.fetch("/metrics")).splitlines()
-        return [line for line in lines if line.startswith(b"vllm:generation_tokens_total")]
 
     async def _complete(
         self, prompts: Sequence[Prompt], n: int, **fields: Any
@@ -153,7 +145,7 @@ class VllmClient:
 
     def _check(self, logprobs: Iterable[float]) -> None:
         for value in logprobs:
-            if not wire.LOGPROB_FLOOR < value <= 1e-3:
+            if not wire.LOGPROB_FLOOR < value <= wire.LOGPROB_CEILING:
                 raise self._bad(f"{value} as a log-probability")
 
     def _bad(self, what: str) -> BadReply:

@@ -4,7 +4,7 @@ Requests forbid unknown fields: the local process refuses what it cannot do, whe
 ignore it.
 """
 
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, TypeGuard, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -18,6 +18,7 @@ MAX_CHOICES = 16384
 MAX_FACTOR = 100  # on logits, by temperature or penalty: far from overflowing float32
 # Stands for a log-probability of minus infinity, and for entries that vLLM has corrupted.
 LOGPROB_FLOOR = -9999.0
+LOGPROB_CEILING = 1e-3  # 0, with room for rounding
 
 TokenId = Annotated[int, Meta(ge=0)]
 StopString = Annotated[str, Meta(min_length=1)]
@@ -26,6 +27,16 @@ StopString = Annotated[str, Meta(min_length=1)]
 def token_key(token_id: int) -> str:
     """A token's name under `return_tokens_as_token_ids`."""
     return f"token_id:{token_id}"
+
+
+def is_logprob(value: float | None) -> TypeGuard[float]:
+    return value is not None and LOGPROB_FLOOR < value <= LOGPROB_CEILING
+
+
+def all_or_none(values: list[float | None]) -> list[float]:
+    """A sum of log-probabilities with one left out would be a made-up number."""
+    known = [value for value in values if is_logprob(value)]
+    return known if len(known) == len(values) else []
 
 
 FinishReason = Literal["stop", "length"]

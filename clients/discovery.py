@@ -1,0 +1,126 @@
+"""Finds which dialect one server speaks, and what it says of a model."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar, cast, get_args
+
+from loomwork.clients.abilities import Dialect
+from loomwork.clients.client import Speaker
+from loomwork.clients.errors import JobError, Refused
+from loomwork.clients.http import Transport
+from loomwork.clients.listing import Card, list_models, not_served
+from loomwork.clients.llama_cpp import LlamaCppClient, Props
+from loomwork.clients.openai_endpoint import Endpoint
+from loomwork.clients.openai_probe import probe
+from loomwork.clients.openai_style import OpenAiClient
+from loomwork.clients.requests import Usage
+from loomwork.clients.startup import LACKS, Prober
+from loomwork.clients.vllm import VllmClient
+from loomwork.clients.wire import Quantize, Task
+
+T = TypeVar("T")
+
+_LISTING_TIMEOUT_SECONDS = 10.0
+_ROUTES = {False: "/completions", True: "/chat/completions"}
+
+
+@dataclass(frozen=True)
+class Served:
+    client: Speaker
+    context_tokens: int | None
+    max_in_flight: int | None = None
+    task: Task = "causal"
+    quantize: Quantize | None = None
+
+
+async def discover(
+    transport: Transport, name: str | None, dialect: Dialect | None, prober: Prober
+) -> Served:
+    """With no name, the server must list only one model."""
+    faults = []
+    for api_path in transport.api_paths:
+        try:
+            return await _Discovery(transport, api_path, prober).find(name, dialect)
+        except LACKS as error:
+            faults.append(error)
+    raise JobError(f"cannot use the server: {faults[0]}")
+
+
+class _Discovery:
+    def __init__(self, transport: Transport, api_path: str, prober: Prober) -> None:
+        self._transport = transport
+        self._api_path = api_path
+        self._prober = prober
+        self._listing: list[Card] = []
+
+    async def find(self, name: str | None, dialect: Dialect | None) -> Served:
+        try:
+            self._listing = await self._ask(lambda: list_models(self._transport, self._api_path))
+        except LACKS as error:
+            if dialect in ("vllm", "llama.cpp"):
+                raise
+            if name is None:
+                raise Refused(f"{error}. If it lists no models, name one with --model") from None
+        card = self._card(name)
+        if dialect == "vllm":
+            return await self._vllm(card)
+        if dialect == "llama.cpp":
+            return await self._llama_cpp(card)
+        # A listing only hints: SGLang's looks like vLLM's, and a gateway may hide other routes.
+        try:
+            if not dialect and card.owned_by == "llamacpp":
+                return await self._llama_cpp(card)
+            if not dialect and self._own_length(card):
+                return await self._vllm(card)
+        except LACKS:
+            pass
+        return await self._openai(card, dialect)
+
+    def _card(self, name: str | None) -> Card:
+        cards = {card.id: card for card in self._listing}
+        if name is None and len(cards) == 1:
+            [name] = cards
+        if name in cards:
+            return cards[name]
+        # A service has aliases that it does not list. A server of one model may ignore the name.
+        if name is None or len(cards) == 1 or self._own_length(Card(name)):
+            raise not_served(self._transport.url, name, self._listing)
+        return Card(name)
+
+    def _own_length(self, card: Card) -> int | None:
+        """vLLM gives no length for a LoRA adapter, which has that of the model beside it."""
+        return next((c.max_model_len for c in (card, *self._listing) if c.max_model_len), None)
+
+    async def _vllm(self, card: Card) -> Served:
+        client = VllmClient(self._transport, card.id)
+        token_ids = await self._ask(lambda: client.tokenize("Hello", False))
+        await self._ask(lambda: client.detokenize(token_ids))
+        task = cast(Task, card.task) if card.task in get_args(Task) else "causal"
+        return Served(client, self._own_length(card), card.max_in_flight, task, card.quantize)
+
+    async def _llama_cpp(self, card: Card) -> Served:
+        props = await self._ask(lambda: self._transport.call("/props", None, Props))
+        client = LlamaCppClient(self._transport, card.id, props)
+        return Served(client, props.default_generation_settings.n_ctx, props.total_slots)
+
+    async def _openai(self, card: Card, dialect: Dialect | None) -> Served:
+        usage, endpoints, faults = Usage(), [], []
+        for is_chat in {"completions": [False], "chat": [True]}.get(dialect or "", [True, False]):
+            path = self._api_path + _ROUTES[is_chat]
+            endpoint = Endpoint(self._transport, card.id, usage, path, is_chat)
+            try:
+                await probe(endpoint, self._prober)
+                endpoints.append(endpoint)
+            except LACKS as error:
+                faults.append(str(error))
+        is_listed = card in self._listing
+        if endpoints:
+            client = OpenAiClient(endpoints, self._api_path if is_listed else None)
+            return Served(client, card.context_tokens or self._own_length(card))
+        if self._listing and not is_listed:
+            faults.append(str(not_served(self._transport.url, card.id, self._listing)))
+        raise Refused("; ".join(faults))
+
+    async def _ask(self, send: Callable[[], Awaitable[T]]) -> T:
+        """For what needs no generation, and so is quick."""
+        return await replace(self._prober, timeout_seconds=_LISTING_TIMEOUT_SECONDS).ask(send)

@@ -1,0 +1,75 @@
+"""One route of an OpenAI-style API, completions or chat, and the fields that it takes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from loomwork.clients.abilities import EXTENSIONS, Judging, Route
+from loomwork.clients.errors import BadReply
+from loomwork.clients.http import Transport
+from loomwork.clients.openai_wire import Reply
+from loomwork.clients.requests import Dialogue, Prompt, Sampling, Usage, estimate_tokens
+from loomwork.clients.wire import MAX_STOP_STRINGS
+
+_UNFINISHED = (None, "abort", "error")
+
+
+@dataclass
+class Endpoint:
+    """It starts with the least that any service takes, and probing adds to that."""
+
+    transport: Transport
+    model: str
+    usage: Usage
+    path: str
+    is_chat: bool
+    length_field: str = "max_tokens"
+    fields: set[str] = field(default_factory=set)
+    lifts_top_k: bool = False  # top_k = -1 overrides a limit in the model's own configuration
+    num_top_tokens: int = 0
+
+    @property
+    def route(self) -> Route:
+        judging: Judging = "top_logprobs" if self.num_top_tokens else "votes"
+        return Route(frozenset(self.fields & EXTENSIONS.keys()), judging)
+
+    def sampling_fields(self, sampling: Sampling) -> dict[str, Any]:
+        """A neutral value goes only where it is taken, and any other even where it is refused."""
+        neutral = {"temperature": 1.0, "top_p": 1.0, **EXTENSIONS}
+        fields = {
+            name: getattr(sampling, name)
+            for name, value in neutral.items()
+            if name in self.fields or getattr(sampling, name) != value
+        }
+        if not sampling.top_k:
+            fields.pop("top_k", None)
+            fields |= {"top_k": -1} if self.lifts_top_k else {}
+        if sampling.stop and "stop" in self.fields:
+            fields["stop"] = sampling.stop[:MAX_STOP_STRINGS]
+        return fields
+
+    def logprob_fields(self, num_top_tokens: int) -> dict[str, Any]:
+        if self.is_chat:
+            return {"logprobs": True, "top_logprobs": num_top_tokens}
+        return {"logprobs": num_top_tokens}
+
+    def body(self, prompt: Prompt, max_tokens: int, fields: dict[str, Any]) -> dict[str, Any]:
+        text = {"messages": prompt.messages} if isinstance(prompt, Dialogue) else {"prompt": prompt}
+        return {"model": self.model, **text, self.length_field: max_tokens, **fields}
+
+    async def complete(self, prompt: Prompt, max_tokens: int, fields: dict[str, Any]) -> Reply:
+        reply = await self.transport.call(self.path, self.body(prompt, max_tokens, fields), Reply)
+        counts, choices = reply.usage, reply.choices
+        # Estimated where a server counts nothing, so that a spending cap still holds.
+        self.usage.prompt_tokens += (counts and counts.prompt_tokens) or estimate_tokens(prompt)
+        self.usage.generated_tokens += (counts and counts.completion_tokens) or sum(
+            estimate_tokens(choice.content) for choice in choices
+        )
+        if not choices or any(
+            choice.finish_reason in _UNFINISHED
+            or not (
+                choice.is_refused or (choice.message if self.is_chat else choice.text) is not None
+            )
+            for choice in choices
+        ):
+            raise BadReply(f"{self.transport.url}{self.path} sent no text, or an unfinished choice")
+        return reply

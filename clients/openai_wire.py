@@ -1,0 +1,64 @@
+"""Replies of OpenAI-style completions and chat APIs, with room for how services differ."""
+
+from msgspec import Struct
+
+
+class Token(Struct):
+    token: str
+    logprob: float | None = None
+    top_logprobs: list["Token"] | None = None
+
+
+class Logprobs(Struct):
+    """A chat has `content`. A completion has the other two, or on some servers `content`."""
+
+    content: list[Token] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float | None] | None] | None = None
+
+
+class Said(Struct):
+    content: str | None = None
+    refusal: str | None = None
+
+
+class Choice(Struct):
+    finish_reason: str | None = None
+    text: str | None = None
+    message: Said | None = None
+    delta: Said | None = None
+    logprobs: Logprobs | None = None
+    # The stop string or the token that ended it, under SGLang's name and under vLLM's.
+    matched_stop: str | int | None = None
+    stop_reason: str | int | None = None
+
+    @property
+    def content(self) -> str:
+        said = self.message or self.delta
+        return (said.content if said else self.text) or ""
+
+    @property
+    def is_refused(self) -> bool:
+        return self.finish_reason == "content_filter" or bool(self.message and self.message.refusal)
+
+    @property
+    def token_logprobs(self) -> list[float | None]:
+        listed = self.logprobs or Logprobs()
+        return listed.token_logprobs or [token.logprob for token in listed.content or []]
+
+    @property
+    def first_top_logprobs(self) -> list[tuple[str, float | None]]:
+        listed = self.logprobs or Logprobs()
+        if listed.content:
+            return [(each.token, each.logprob) for each in listed.content[0].top_logprobs or []]
+        return list((listed.top_logprobs[0] or {}).items()) if listed.top_logprobs else []
+
+
+class Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class Reply(Struct):
+    choices: list[Choice]
+    usage: Usage | None = None
