@@ -51,6 +51,8 @@ class Context:
         self._on_event = on_event
         # Of the text, not the ids: a chat template that shows the date must not undo a journal.
         self._row_hash = hashing.row_digest(case.row)
+        if stepper.prompt.untokenized is not None:  # its steps have no ids to go on from
+            self._row_hash = hashing.digest(self._row_hash, "as text")
         self._num_ids = 1
         self._num_places: Counter[bytes] = Counter()
         self._best_value = -math.inf
@@ -79,8 +81,8 @@ class Context:
             for i, step in enumerate(steps)
         ]
         self.nodes += children
-        self.usage.generated_tokens += sum(len(step.token_ids) for step in steps)
-        self.usage.prompt_tokens += len(stepper.prompt.token_ids) + parent.num_tokens
+        self.usage.generated_tokens += sum([step.num_tokens for step in steps])
+        self.usage.prompt_tokens += stepper.prompt.num_tokens + parent.num_tokens
         return children
 
     async def score(self, nodes: Sequence[Node]) -> None:
@@ -136,5 +138,5 @@ class Context:
     def _count(self, steps: list[Step], share: float) -> None:
         progress = self._progress
         progress.num_nodes += len(steps)
-        progress.num_generated_tokens += sum(len(step.token_ids) for step in steps)
+        progress.num_generated_tokens += sum([step.num_tokens for step in steps])
         progress.live_shares[self.index] = progress.live_shares.get(self.index, 0) + share

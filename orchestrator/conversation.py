@@ -7,9 +7,10 @@ from pathlib import Path
 from loomwork.clients.errors import JobError, RequestRejected
 from loomwork.clients.log import log
 from loomwork.clients.model import Model
-from loomwork.clients.requests import Message
+from loomwork.clients.requests import Dialogue, Message, Prompt, estimate_tokens
 from loomwork.clients.wire import MAX_STOP_STRINGS
 from loomwork.orchestrator.access import resolve_chat
+from loomwork.orchestrator.generator import settle_sampling
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.models import (
     LocalProvider,
@@ -39,36 +40,40 @@ class Conversation:
     async def reply_to(self, text: str) -> AsyncGenerator[str]:
         """A reply that is stopped early is remembered as far as it came."""
         turns, prompt = await self._fit([*self._turns, {"role": "user", "content": text}])
-        max_tokens = min(self._settings.max_tokens, self._model.context_tokens - len(prompt))
+        room = self._model.context_tokens - estimate_tokens(prompt)
+        max_tokens = min(self._settings.max_tokens, room)
         sampling = sampling_for(self._settings, 1, max_tokens, self._settings.min_tokens)
-        reply = ""
+        reply, self.was_cut_off = "", False
         async with aclosing(self._model.stream(prompt, sampling)) as pieces:
             async for piece in pieces:
                 reply += piece.text
                 if self._chat:
                     self._turns = [*turns, {"role": "assistant", "content": reply}]
-                self.was_cut_off = piece.finish_reason == "length"
+                self.was_cut_off |= piece.finish_reason == "length"
                 yield piece.text
 
-    async def _fit(self, turns: list[Message]) -> tuple[list[Message], list[int]]:
+    async def _fit(self, turns: list[Message]) -> tuple[list[Message], Prompt]:
         """The latest turns that leave room for a reply, and their prompt."""
         context = self._model.context_tokens
         max_prompt_tokens = max(context - self._settings.max_tokens, context // 2)
         for first in range(0, len(turns), 2):
-            if len(prompt := await self._encode(turns[first:])) <= max_prompt_tokens:
+            prompt = await self._encode(turns[first:])
+            if (size := estimate_tokens(prompt)) <= max_prompt_tokens:
                 break
-        if len(prompt) >= context:
-            raise RequestRejected(f"that is {len(prompt)} tokens, and the context holds {context}")
+        if size >= context:
+            raise RequestRejected(f"that is {size} tokens, and the context holds {context}")
         if first:
             log.info("the context is full, so the oldest turns are forgotten", turns=first)
         return turns[first:], prompt
 
-    async def _encode(self, turns: list[Message]) -> list[int]:
+    async def _encode(self, turns: list[Message]) -> Prompt:
         tokenizer = self._model.tokenizer
+        if not tokenizer:
+            return Dialogue.of(self._opening + turns) if self._chat else turns[-1]["content"]
         messages = await tokenizer.escape_messages(self._opening + turns)
         if self._chat:
-            return await tokenizer.encode_chat(messages)
-        return await tokenizer.encode(messages[-1]["content"], add_special_tokens=True)
+            return tuple(await tokenizer.encode_chat(messages))
+        return tuple(await tokenizer.encode(messages[-1]["content"], add_special_tokens=True))
 
 
 @asynccontextmanager
@@ -81,8 +86,9 @@ async def open_conversation(
     generator = job.generator.model_copy(update={"outage_seconds": 0})
     job = await with_default_model(job.model_copy(update={"generator": generator}), provider)
     async with open_models(job, provider, log_file) as models:
-        chat = await resolve_chat(models.generator, job.input.chat, "input.chat") is not None
+        chat = await resolve_chat(models.generator, job.input.chat, "input.chat")
+        settings = settle_sampling(job.generator, models.generator, chat)
         if system and not chat:
             raise JobError("a system prompt needs a chat template, and none is in use")
         log.info("ready", model=models.generator.name, chat_template=chat)
-        yield Conversation(models.generator, job.generator, chat, system)
+        yield Conversation(models.generator, settings, chat, system)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loomwork.clients.errors import RowError
-from loomwork.clients.requests import Message
+from loomwork.clients.requests import Dialogue, Message, estimate_tokens
 from loomwork.clients.tokenizer import RemoteTokenizer
 from loomwork.orchestrator.job import InputSettings
 from loomwork.orchestrator.templates import Template
@@ -21,10 +21,19 @@ class RowPrompt:
     text: str  # what a judge sees: a conversation is a role-labelled transcript
     response_start: str
     token_ids: tuple[int, ...]  # with the start of the response
+    untokenized: str | Dialogue | None = None  # in their place, and without that start
+
+    @property
+    def num_tokens(self) -> int:
+        return (
+            len(self.token_ids) if self.untokenized is None else estimate_tokens(self.untokenized)
+        )
 
 
 class PromptBuilder:
-    def __init__(self, settings: InputSettings, tokenizer: RemoteTokenizer, chat: bool) -> None:
+    def __init__(
+        self, settings: InputSettings, tokenizer: RemoteTokenizer | None, chat: bool
+    ) -> None:
         self._template = Template(settings.template)
         self._response_start = Template(settings.response_start)
         self._tokenizer = tokenizer
@@ -38,11 +47,15 @@ class PromptBuilder:
             if not self.chat:
                 raise RowError("the row is a conversation, but no chat template is in use")
             text = "\n\n".join(f"{m['role'].capitalize()}: {m['content']}" for m in conversation)
+            if not self._tokenizer:
+                return RowPrompt(text, start, (), Dialogue.of(conversation))
             messages = await self._tokenizer.escape_messages(conversation)
         else:
             text, escaped = await self._fill(self._template, row)
             if not text.strip():
                 raise RowError("the prompt is empty")
+            if not self._tokenizer:
+                return RowPrompt(text, start, (), Dialogue.asking(text) if self.chat else text)
             if not self.chat:
                 token_ids = await self._tokenizer.encode(escaped + escaped_start, True)
                 return RowPrompt(text, start, tuple(token_ids))
@@ -55,8 +68,14 @@ class PromptBuilder:
     async def _fill(self, template: Template, row: Mapping[str, Any]) -> tuple[str, str]:
         """As people read it, and as the tokenizer must: only the template can hold controls."""
         values = column_texts(template, row)
-        escaped = {name: await self._tokenizer.escape(text) for name, text in values.items()}
-        return template.fill(values), template.fill(escaped)
+        return template.fill(values), template.fill(await escape_all(self._tokenizer, values))
+
+
+async def escape_all(tokenizer: RemoteTokenizer | None, texts: dict[str, str]) -> dict[str, str]:
+    """Without a tokenizer, control tokens are the server's business."""
+    if not tokenizer:
+        return texts
+    return {name: await tokenizer.escape(text) for name, text in texts.items()}
 
 
 def column_texts(

@@ -13,7 +13,7 @@ class Result(Struct, omit_defaults=True):
     text: str
     score: float | None
     scores: dict[str, float]
-    logprob: float
+    logprob: float | None
     finish: Finish | Literal["budget"]
     truncated: bool = False
 
@@ -49,7 +49,7 @@ def describe_node(node: Node) -> dict[str, Any]:
         "parent": node.parent.id if node.parent else None,
         "keep": node.step.keep,
         "text": node.step.text,
-        "tokens": len(node.step.token_ids),
+        "tokens": node.step.num_tokens,
         "logprob": node.step.logprob,
         "finish": node.step.finish,
         "score": score.value if score else None,

@@ -17,6 +17,7 @@ from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Case, Scorer
 from loomwork.orchestrator.steps import Stepper
 from loomwork.orchestrator.strategies import Strategy
+from loomwork.orchestrator.text_steps import TextStepper
 from loomwork.orchestrator.tree import Node
 
 
@@ -36,11 +37,12 @@ class Searcher:
         record = RowRecord(index, row, "ok")
         try:
             prompt = await self.prompts.build(row)
+            stepper = Stepper if self.generator.tokenizer else TextStepper
             context = Context(
                 seed=self.job.seed,
                 index=index,
                 settings=self.job.search,
-                stepper=Stepper(self.job.generator, self.generator, ticket, prompt),
+                stepper=stepper(self.job.generator, self.generator, ticket, prompt),
                 scorers=self.scorers,
                 case=Case(prompt.text, row, ticket),
                 journal=journal,

@@ -9,9 +9,10 @@ from loomwork.clients.model import Model
 from loomwork.clients.requests import REPLACEMENT, Sample, Sampling
 from loomwork.clients.stops import find_stop
 from loomwork.clients.tasks import gather
+from loomwork.orchestrator.choices import sample_in_parts
 from loomwork.orchestrator.prompts import RowPrompt
 from loomwork.orchestrator.scheduler import Ticket
-from loomwork.orchestrator.settings.models import GeneratorSettings
+from loomwork.orchestrator.settings.models import DEFAULT_TOP_K, GeneratorSettings
 from loomwork.orchestrator.tree import Finish, Node, Step
 
 _MAX_CHAR_BYTES = 4
@@ -25,7 +26,7 @@ def sampling_for(
         max_tokens,
         min(max(0, min_tokens), max_tokens),
         settings.temperature,
-        settings.top_k,
+        DEFAULT_TOP_K if settings.top_k is None else settings.top_k,
         settings.top_p,
         settings.repetition_penalty,
         tuple(settings.stop) if with_stop else (),
@@ -39,10 +40,10 @@ class Stepper:
         self.prompt = prompt
         self.step_tokens = settings.step_tokens
         # A full context ends a response, as max_tokens does.
-        self.max_tokens = min(settings.max_tokens, model.context_tokens - len(prompt.token_ids))
+        self.max_tokens = min(settings.max_tokens, model.context_tokens - prompt.num_tokens)
         if self.max_tokens < 1:
             raise RowError(
-                f"the prompt has {len(prompt.token_ids)} tokens, which leaves no room in the "
+                f"the prompt has {prompt.num_tokens} tokens, which leaves no room in the "
                 f"generator's context of {model.context_tokens}"
             )
         self._settings = settings
@@ -66,7 +67,10 @@ class Stepper:
 
     async def sample(self, parent: Node, sampling: Sampling) -> list[Step]:
         prefix = (*self.prompt.token_ids, *parent.token_ids)
-        samples = await self._ticket.sample(self._model, prefix, sampling)
+        if sampling.n <= self._model.abilities.max_choices:
+            samples = await self._ticket.sample(self._model, prefix, sampling)
+        else:
+            samples = await sample_in_parts(self._ticket, self._model, prefix, sampling)
         before = parent.text
         steps = (self._to_step(parent, before, sample, sampling) for sample in samples)
         if parent.step.ends_mid_character or self._settings.stop:
@@ -75,6 +79,7 @@ class Stepper:
 
     async def _to_step(self, parent: Node, before: str, sample: Sample, sampling: Sampling) -> Step:
         token_ids = sample.token_ids
+        assert sample.finish != "refused"
         finish: Finish | None = sample.finish
         if finish == "length" and parent.num_tokens + len(token_ids) < self.max_tokens:
             finish = None
@@ -96,7 +101,7 @@ class Stepper:
         keep = len(before)
         while not text.startswith(before[:keep]):
             keep -= 1
-        logprob = sum(sample.logprobs[: len(token_ids)])
+        logprob = sum(sample.logprobs[: len(token_ids)]) if sample.logprobs else None
         return Step(keep, text[keep:], token_ids, logprob, finish, sample.ends_mid_character)
 
     async def _trim(self, parent: Node, token_ids: list[int], num_chars: int) -> list[int]:
@@ -112,6 +117,7 @@ class Stepper:
 
     async def _decode(self, parent: Node, token_ids: list[int]) -> str:
         """The whole response with these tokens added, less an unfinished last character."""
+        assert self._model.tokenizer
         decode = self._model.tokenizer.decode
         if self._num_prompt_chars is None:
             self._num_prompt_chars = len(await decode(self.prompt.token_ids))

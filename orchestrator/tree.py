@@ -14,15 +14,21 @@ Finish: TypeAlias = Literal["eos", "stop", "length"]
 class Step(Struct, frozen=True, array_like=True):
     """What a node adds to its parent. The response is `parent.text[:keep] + text`.
 
-    `keep` is less than the whole when a stop string began in an earlier step.
+    `keep` is less than the whole when a stop string began in an earlier step. A server with no
+    tokenizer gives no `token_ids`, only their number. `logprob` is None if any part is unknown.
     """
 
     keep: int
     text: str
     token_ids: list[int]
-    logprob: float = 0.0
+    logprob: float | None = 0.0
     finish: Finish | None = None
     ends_mid_character: bool = False
+    num_text_tokens: int = 0
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids) or self.num_text_tokens
 
 
 class Score(Struct, frozen=True, array_like=True):
@@ -43,13 +49,16 @@ class Node:
     step: Step
     depth: int = 0
     num_tokens: int = 0  # generated, from the root to here
-    logprob: float = 0.0  # of those tokens
+    logprob: float | None = 0.0  # of those tokens
     score: Score | None = None
     state: Literal["open", "committed", "pruned"] = "open"
     children: list[Node] = field(default_factory=list)
 
     def add_child(self, id: int, key: bytes, step: Step) -> Node:
-        num_tokens, logprob = self.num_tokens + len(step.token_ids), self.logprob + step.logprob
+        num_tokens = self.num_tokens + step.num_tokens
+        logprob = (
+            None if self.logprob is None or step.logprob is None else self.logprob + step.logprob
+        )
         self.children.append(Node(id, key, self, step, self.depth + 1, num_tokens, logprob))
         return self.children[-1]
 

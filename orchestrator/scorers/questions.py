@@ -1,6 +1,5 @@
 """Scores a response by a judge's log-odds of answering yes to each question."""
 
-import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Self
@@ -8,14 +7,12 @@ from typing import Self
 from loomwork.clients.errors import JobError, RowError
 from loomwork.clients.log import log
 from loomwork.clients.model import Model
-from loomwork.clients.requests import Prompt, Reading, Readout
-from loomwork.clients.tokenizer import ChatFrame
-from loomwork.clients.wire import MAX_NAMED_TOKENS
+from loomwork.clients.requests import Prompt
 from loomwork.orchestrator.access import resolve_chat
-from loomwork.orchestrator.logspace import logsumexp
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Case
 from loomwork.orchestrator.scorers.judge_prompt import JudgePrompts
+from loomwork.orchestrator.scorers.judges import Judge, Verdict, choose_method, create_judge
 from loomwork.orchestrator.settings.questions import QuestionsSettings
 from loomwork.orchestrator.tree import Score
 
@@ -30,35 +27,25 @@ _TRIAL_RESPONSES = (
 
 class QuestionScorer:
     def __init__(
-        self,
-        settings: QuestionsSettings,
-        model: Model,
-        frame: ChatFrame | None,
-        yes_ids: list[int],
-        no_ids: list[int],
+        self, settings: QuestionsSettings, model: Model, prompts: JudgePrompts, judge: Judge
     ) -> None:
-        self.settings = settings.model_copy(update={"chat": frame is not None})
+        self.settings = settings
         self.weight = settings.weight
         self._model = model
-        self._prompts = JudgePrompts(
-            model, settings.template, frame, settings.answer_suffix, settings.questions
-        )
-        self._readout = Readout((*yes_ids, *no_ids), self._prompts.add_special_tokens)
-        self._num_yes_ids = len(yes_ids)
-        self._alpha = -math.inf if settings.alpha is None else settings.alpha
+        self._prompts = prompts
+        self._judge = judge
 
     @classmethod
     async def create(cls, settings: QuestionsSettings, model: Model, ticket: Ticket) -> Self:
-        """Learn the judge's framing and answer tokens, and refuse it if it does not answer."""
-        frame = await resolve_chat(model, settings.chat, "scorer.chat")
-        yes_ids = await _answer_ids(model, settings.yes)
-        no_ids = await _answer_ids(model, settings.no)
-        if set(yes_ids) & set(no_ids):
-            raise JobError("scorer.yes and scorer.no have a word in common")
-        if len(yes_ids) + len(no_ids) > MAX_NAMED_TOKENS:
-            raise JobError(f"scorer.yes and scorer.no come to more than {MAX_NAMED_TOKENS} tokens")
-        scorer = cls(settings, model, frame, yes_ids, no_ids)
-        await model.check(scorer._readout)
+        """Learn the judge's framing and how to read it, and refuse it if it does not answer."""
+        chat = await resolve_chat(model, settings.chat, "scorer.chat")
+        if chat and settings.answer_suffix and not model.tokenizer:
+            raise JobError(f"scorer.answer_suffix cannot be sent to the chat API of {model.name}")
+        method = choose_method(settings, model, chat)
+        settings = settings.model_copy(update={"chat": chat, "method": method})
+        frame = await model.tokenizer.chat_frame() if chat and model.tokenizer else None
+        prompts = JudgePrompts(model, settings, frame)
+        scorer = cls(settings, model, prompts, await create_judge(settings, model))
         await scorer._check_coverage(ticket)
         return scorer
 
@@ -69,18 +56,15 @@ class QuestionScorer:
             written, is_cut = await self._prompts.write(case, response)
             prompts += written
             cuts.append(is_cut)
-        readings = await case.ticket.read(self._model, prompts, self._readout)
+        verdicts = await self._judge.ask(case.ticket, prompts)
         n = len(self.settings.questions)
-        return [self._to_score(readings[i * n : (i + 1) * n], cut) for i, cut in enumerate(cuts)]
+        return [self._to_score(verdicts[i * n : (i + 1) * n], cut) for i, cut in enumerate(cuts)]
 
-    def _to_score(self, readings: Sequence[Reading], truncated: bool) -> Score:
-        parts, coverage = {}, {}
-        for question, reading in zip(self.settings.questions, readings, strict=True):
-            yes = reading.logprobs[: self._num_yes_ids]
-            no = reading.logprobs[self._num_yes_ids :]
-            parts[question] = logsumexp([*yes, self._alpha]) - logsumexp([*no, self._alpha])
-            coverage[question] = sum(map(math.exp, reading.logprobs))
-        num_prompt_tokens = sum(reading.num_prompt_tokens for reading in readings)
+    def _to_score(self, verdicts: Sequence[Verdict], truncated: bool) -> Score:
+        parts, coverage, num_prompt_tokens = {}, {}, 0
+        for question, verdict in zip(self.settings.questions, verdicts, strict=True):
+            parts[question], coverage[question], num_tokens = verdict
+            num_prompt_tokens += num_tokens
         return Score(fmean(parts.values()), parts, coverage, truncated, num_prompt_tokens)
 
     async def _check_coverage(self, ticket: Ticket) -> None:
@@ -99,25 +83,28 @@ class QuestionScorer:
                 f"{question!r} with {self.settings.yes[0]} or {self.settings.no[0]}, so its scores "
                 f"would be noise. {await self._cure()}"
             )
-        chat = self.settings.chat
-        log.info("judge", model=self._model.name, chat_template=chat, coverage=round(coverage, 2))
+        log.info(
+            "judge",
+            model=self._model.name,
+            chat_template=self.settings.chat,
+            coverage=round(coverage, 2),
+            dialect=self._model.abilities.dialect,
+            method=self.settings.method,
+        )
         if coverage < _DOUBTFUL_COVERAGE:
             log.warning(f"most of the judge's answers are neither yes nor no. {await self._cure()}")
 
     async def _cure(self) -> str:
-        if not self.settings.chat and await self._model.tokenizer.chat_frame():
+        if not self.settings.chat and await resolve_chat(self._model, "auto", "scorer.chat"):
             return "It has a chat template that is not in use: set scorer.chat = true"
+        if self.settings.chat and not self._model.tokenizer:
+            return (
+                "Ask a question that yes or no answers, and end scorer.template with a request for "
+                'just that. A model that reasons first needs scorer.method = "votes" and room in '
+                "scorer.vote_tokens"
+            )
         return (
             "Ask a question that yes or no answers, end scorer.template with a request for just "
             'that, or start the answer for it with scorer.answer_suffix (such as "\\nAnswer:", or '
             "the closed thinking block of a reasoning model). Or choose a stronger scorer.model"
         )
-
-
-async def _answer_ids(model: Model, words: list[str]) -> list[int]:
-    token_ids: set[int] = set()
-    for word in words:
-        if not (found := await model.tokenizer.word_ids(word)):
-            raise JobError(f"the answer {word!r} is not one token of {model.name}; choose another")
-        token_ids |= found
-    return sorted(token_ids)

@@ -1,15 +1,19 @@
 """Which model plays a role, how it is reached or loaded, and how it samples."""
 
+import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
+from loomwork.clients.abilities import Dialect
 from loomwork.clients.wire import MAX_FACTOR, Quantize
 from loomwork.orchestrator.settings.launch import LaunchSettings
 from loomwork.orchestrator.settings.section import Count, Section, Text
 
 API_KEY_VARIABLE = "LOOMWORK_API_KEY"
+VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+DEFAULT_TOP_K = 50
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Price = Annotated[float, Field(ge=0)]  # of a million tokens
@@ -23,6 +27,19 @@ def _check_url(url: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
     return url
+
+
+def _check_headers(headers: dict[str, str]) -> dict[str, str]:
+    """A job is stored and shown, so it holds only where each value comes from."""
+    for name, value in headers.items():
+        if not re.fullmatch(r"[A-Za-z0-9_.-]+", name):
+            raise ValueError("a header's name must be letters, digits and hyphens")
+        if not (VARIABLE.search(value) and value.isprintable()):
+            raise ValueError(
+                f"the value of {name} would be stored with the job, so take it from the "
+                'environment, as in "${MY_TOKEN}" or "Basic ${MY_LOGIN}"'
+            )
+    return headers
 
 
 class LoadSettings(Section):
@@ -40,17 +57,28 @@ class ModelSettings(LoadSettings):
     model: Text | None = None
     servers: list[Annotated[str, AfterValidator(_check_url)]] = []
     launch: LaunchSettings | None = None
+    dialect: Literal["auto", Dialect] = "auto"
+    context_tokens: Count | None = None
     api_key_env: Text = API_KEY_VARIABLE
+    api_key_file: Text | None = None
+    headers: Annotated[dict[str, str], AfterValidator(_check_headers)] = {}
+    ca_file: Text | None = None
     max_in_flight: Count | None = None
     timeout_seconds: float = Field(default=600.0, gt=0)
     outage_seconds: float = Field(default=3600.0, ge=0)
     prompt_price: Price | None = None
     generated_price: Price | None = None
 
+    @model_validator(mode="after")
+    def _check_key(self) -> Self:
+        if self.api_key_file and self.api_key_env != API_KEY_VARIABLE:
+            raise ValueError("set api_key_env or api_key_file, not both")
+        return self
+
 
 class GeneratorSettings(ModelSettings):
     temperature: float = Field(default=1.0, ge=0, le=MAX_FACTOR)
-    top_k: int = Field(default=50, ge=0)
+    top_k: int | None = Field(default=None, ge=0)  # unset: the default, if the server has top-k
     top_p: float = Field(default=1.0, gt=0, le=1)
     repetition_penalty: float = Field(default=1.0, ge=1 / MAX_FACTOR, le=MAX_FACTOR)
     step_tokens: Count = 32

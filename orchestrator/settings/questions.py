@@ -4,8 +4,9 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from loomwork.clients.abilities import Judging
 from loomwork.orchestrator.settings.models import ModelSettings
-from loomwork.orchestrator.settings.section import Chat, Text, Words
+from loomwork.orchestrator.settings.section import Chat, Count, Text, Words
 from loomwork.orchestrator.templates import Template
 
 DEFAULT_JUDGE_TEMPLATE = '''\
@@ -31,6 +32,10 @@ class QuestionsSettings(ModelSettings):
     yes: Words = ["yes"]
     no: Words = ["no"]
     alpha: float | None = None
+    method: Literal["auto", Judging] = "auto"
+    votes: Count = 8
+    vote_tokens: Count = 16
+    vote_smoothing: float = Field(default=1.0, gt=0)
     min_coverage: float = Field(default=0.05, ge=0, le=1)
 
     @model_validator(mode="after")

@@ -1,0 +1,41 @@
+"""Grows a response as text, for a server that has no tokenizer."""
+
+from loomwork.clients.errors import RowError
+from loomwork.clients.requests import REPLACEMENT, Sample, Sampling
+from loomwork.clients.stops import find_stop
+from loomwork.orchestrator.choices import sample_in_parts
+from loomwork.orchestrator.steps import Stepper
+from loomwork.orchestrator.tree import Finish, Node, Step
+
+
+class TextStepper(Stepper):
+    def first_step(self) -> Step:
+        return Step(0, self.prompt.response_start, [])
+
+    async def sample(self, parent: Node, sampling: Sampling) -> list[Step]:
+        """What the model refuses to write is left out, so there may be fewer than were asked."""
+        prompt, before = self.prompt.untokenized, parent.text
+        assert prompt is not None
+        sent = prompt + before if isinstance(prompt, str) else prompt
+        samples = await sample_in_parts(self._ticket, self._model, sent, sampling)
+        if steps := [self._step(parent, before, s) for s in samples if s.finish != "refused"]:
+            return steps
+        raise RowError(f"{self._model.name} refused to answer, or a content filter stopped it")
+
+    def _step(self, parent: Node, before: str, sample: Sample) -> Step:
+        assert sample.finish != "refused"
+        finish: Finish | None = sample.finish
+        text = whole = before + sample.text
+        if finish == "length":
+            # Half a character cannot be sent back as text, so the next step writes it anew.
+            text = before + sample.text.rstrip(REPLACEMENT)
+            can_go_on = isinstance(self.prompt.untokenized, str)
+            if can_go_on and parent.num_tokens + sample.num_tokens < self.max_tokens:
+                finish = None
+        end = len(text)
+        if found := find_stop(text, self._settings.stop, len(before)):
+            text, end, finish = text[: found.start], found.end, "stop"
+        # Without ids, there is no telling which tokens were cut off.
+        logprob = sum(sample.logprobs) if sample.logprobs and end == len(whole) else None
+        keep = min(len(before), len(text))
+        return Step(keep, text[keep:], [], logprob, finish, num_text_tokens=sample.num_tokens)
