@@ -104,7 +104,8 @@ class _Discovery:
         return Served(client, props.default_generation_settings.n_ctx, props.total_slots)
 
     async def _openai(self, card: Card, dialect: Dialect | None) -> Served:
-        usage, endpoints, faults = Usage(), [], []
+        usage, endpoints = Usage(), []
+        by_reason: dict[str, str] = {}  # both routes often fail alike
         for is_chat in {"completions": [False], "chat": [True]}.get(dialect or "", [True, False]):
             path = self._api_path + _ROUTES[is_chat]
             endpoint = Endpoint(self._transport, card.id, usage, path, is_chat)
@@ -112,11 +113,12 @@ class _Discovery:
                 await probe(endpoint, self._prober)
                 endpoints.append(endpoint)
             except LACKS as error:
-                faults.append(str(error))
+                by_reason.setdefault(str(error).replace(path, ""), str(error))
         is_listed = card in self._listing
         if endpoints:
             client = OpenAiClient(endpoints, self._api_path if is_listed else None)
             return Served(client, card.context_tokens or self._own_length(card))
+        faults = list(by_reason.values())
         if self._listing and not is_listed:
             faults.append(str(not_served(self._transport.url, card.id, self._listing)))
         raise Refused("; ".join(faults))

@@ -23,6 +23,7 @@ T = TypeVar("T")
 START_ATTEMPTS = 4
 _DELAY_SECONDS = 0.5
 _MAX_DELAY_SECONDS = 16.0
+_MIN_BUSY_SECONDS = 20.0  # probing itself can run into a rate limit
 _MAX_BUSY_SECONDS = 300.0
 # How a working server shows that it lacks what a probe asked for.
 LACKS = (Refused, RequestRejected, BadReply)
@@ -50,7 +51,7 @@ class Prober:
         raise JobError(f"cannot use the server: {fault}")
 
     async def _when_free(self, send: Callable[[], Awaitable[T]]) -> T:
-        seconds_left = min(self.outage_seconds, _MAX_BUSY_SECONDS)
+        seconds_left = min(max(self.outage_seconds, _MIN_BUSY_SECONDS), _MAX_BUSY_SECONDS)
         backoff = (min(_DELAY_SECONDS * 2**i, _MAX_DELAY_SECONDS) for i in itertools.count())
         while True:
             try:

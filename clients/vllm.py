@@ -64,7 +64,7 @@ class VllmClient:
         return [samples[i : i + n] * (sampling.n // n) for i in range(0, len(samples), n)]
 
     async def stream(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[wire.Choice]:
-        listed: list[Any] = [prompt]
+        listed: Any = prompt
         fields = _sampling_fields(sampling)
         body = wire.CompletionRequest(listed, model=self.model, stream=True, **fields)
         events = self.transport.events("/v1/completions", body, wire.Completion)
