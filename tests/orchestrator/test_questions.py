@@ -4,7 +4,7 @@ import pytest
 
 import loomwork
 from tests.support.helpers import MODEL, run
-from tests.support.toy_server import EOS, decode, reciting
+from tests.support.toy_server import EOS, NO, START, YES, decode, encode, reciting
 
 
 async def judge(toy, response="zz", row=None, **scorer):
@@ -80,6 +80,19 @@ async def test_a_long_prompt_is_cut_from_the_left_and_then_the_response(toy, num
     assert (seen_response == response) == (num_response_chars == 60)
 
 
+async def test_votes_are_sampled_anew_from_ids_with_no_second_bos(toy):
+    toy.write = lambda prefix, i: iter(
+        [[YES, YES, NO, ord("?")][i % 4], EOS] if START in prefix else [EOS]
+    )
+    scorer = {"method": "votes", "votes": 4, "chat": True}
+    [record] = await run(
+        toy.job(scorer=scorer, search={"strategy": "best_of_n", "budget": 2}), ["P"]
+    )
+    assert record["results"][0]["score"] == pytest.approx(math.log(3 / 2))
+    framed = encode("<|start|>user:P||Good?<|end|><|start|>")
+    assert toy.prompts(judged=False).count(framed) == 2
+
+
 async def test_many_bytes_in_few_tokens_are_not_cut(toy):
     toy.context_tokens = 200
     assert "truncated" not in await judge(toy, row={"prompt": "yes" * 100})
@@ -89,6 +102,7 @@ async def test_many_bytes_in_few_tokens_are_not_cut(toy):
     ("scorer", "message"),
     [
         ({"yes": ["perhaps"]}, "not one token"),
+        ({"method": "top_logprobs"}, "can corrupt them"),
         ({"yes": ["no"]}, "in common"),
         ({"questions": ["x" * 3000]}, "no room"),
     ],
