@@ -4,16 +4,17 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, TypeVar
 
+from loomwork.clients.client import Client
 from loomwork.clients.errors import BadReply, LoomworkError, RequestRejected, RunStopped, ServerDown
 from loomwork.clients.log import log
 from loomwork.clients.replica import Replica
 from loomwork.clients.tasks import background
-from loomwork.clients.vllm import VllmClient
 
 T = TypeVar("T")
-Call = Callable[[VllmClient], Awaitable[T]]
+C = TypeVar("C", bound=Client)
+Call = Callable[[C], Awaitable[T]]
 
 # A request is blamed after this many bad replies from a server that answers others well.
 _MAX_STRIKES = 6
@@ -30,13 +31,15 @@ class Patience:
     max_delay_seconds: float = 10.0
 
 
-class ReplicaPool:
-    def __init__(self, replicas: Sequence[Replica[VllmClient]], patience: Patience) -> None:
+class ReplicaPool(Generic[C]):
+    def __init__(self, replicas: Sequence[Replica[C]], patience: Patience) -> None:
         self.replicas = replicas
         self.patience = patience
         self._next_warning = 0.0
 
-    async def call(self, send: Call[T], replica: int = 0, canary: Call[object] | None = None) -> T:
+    async def call(
+        self, send: Call[C, T], replica: int = 0, canary: Call[C, object] | None = None
+    ) -> T:
         """Call a replica, and on a fault the next, until one answers or patience runs out.
 
         A fault is the server's, and fails no row, unless `canary` (a trivial request of the same
@@ -76,7 +79,7 @@ class ReplicaPool:
             delay = min(2 * delay, self.patience.max_delay_seconds)
             replica += 1
 
-    async def _answers(self, client: VllmClient, canary: Call[object]) -> bool:
+    async def _answers(self, client: C, canary: Call[C, object]) -> bool:
         try:
             async with asyncio.timeout(self.patience.timeout_seconds):
                 await canary(client)
@@ -85,14 +88,15 @@ class ReplicaPool:
         return True
 
 
-async def _watchdog(client: VllmClient, timeout_seconds: float) -> None:
+async def _watchdog(client: Client, timeout_seconds: float) -> None:
     """Raise TimeoutError, but not while the server is working: a retry would waste that work."""
 
     async def next_counters() -> list[bytes]:
         await asyncio.sleep(timeout_seconds / 2)
         try:
             async with asyncio.timeout(timeout_seconds / 2):
-                return await client.work_counters()
+                lines = (await client.transport.fetch("/metrics")).splitlines()
+                return [line for line in lines if line.startswith(b"vllm:generation_tokens_total")]
         except (TimeoutError, LoomworkError):  # a gateway may hide the metrics
             return []
 

@@ -17,7 +17,7 @@ async def prepare(
 ) -> Searcher:
     """Check that the models can do the job, and settle the settings that depend on them."""
     generator = models.generator
-    prompts = await prepare_generator(job, generator)
+    prompts, generator_settings = await prepare_generator(job, generator)
     ticket = await scheduler.admit()
     scorers: list[Scorer] = []
     scorer_settings = []
@@ -29,7 +29,7 @@ async def prepare(
     scheduler.retire(ticket)
     resolved = {
         "input": job.input.model_copy(update={"chat": prompts.chat}),
-        "generator": as_served(job.generator, generator),
+        "generator": as_served(generator_settings, generator),
         "scorer": scorer_settings,
     }
     job = job.model_copy(update=resolved)

@@ -9,7 +9,7 @@ from loomwork.orchestrator.settings.models import ModelSettings
 
 # These say how a model is reached, and nothing about what it is asked.
 _MAY_CHANGE = ModelSettings.model_fields.keys() - {"model", "quantize"}
-_UNSET = {"model": None, "chat": "auto", "quantize": None}
+_UNSET = {"model": None, "chat": "auto", "quantize": None, "method": "auto", "top_k": None}
 
 
 def continued(job: Job, stored: Job) -> Job:

@@ -18,6 +18,7 @@ from its_hub.api import AbstractProcessRewardModel, ChatMessage
 from its_hub.core.algorithms.beam_search import BeamSearch
 
 import loomwork
+from loomwork.orchestrator.settings.models import DEFAULT_TOP_K
 
 
 class Server:
@@ -46,7 +47,7 @@ class Server:
             max_tokens=settings.step_tokens,
             min_tokens=settings.step_tokens,
             temperature=settings.temperature,
-            top_k=settings.top_k,
+            top_k=DEFAULT_TOP_K if settings.top_k is None else settings.top_k,
             logprobs=0 if self._logprobs else None,
         )
         return [choice["text"] for choice in reply["choices"]]
