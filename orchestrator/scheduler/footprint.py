@@ -76,7 +76,7 @@ class Footprint:
 
 
 def num_tokens_of(sample: Sample) -> int:
-    return len(sample.token_ids) or estimate_tokens(sample.text)
+    return len(sample.token_ids) or sample.num_tokens
 
 
 def _own_share(prompt: Prompt, other: Prompt) -> float:
