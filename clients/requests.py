@@ -66,7 +66,7 @@ class Sampling(Struct, frozen=True):
     stop: tuple[str, ...] = ()
 
 
-class Sample(Struct, frozen=True):
+class Sample(Struct, frozen=True, gc=False):
     """One continuation. `text` ends with the stop string if a server found one, and has no EOS.
 
     `token_ids` and `logprobs` include whatever ended it. If `ends_mid_character`, `text` may lack
@@ -94,7 +94,7 @@ class Readout(Struct, frozen=True):
     answers: tuple[tuple[str, ...], ...] = ()
 
 
-class Reading(Struct, frozen=True):
+class Reading(Struct, frozen=True, gc=False):
     """Finite log-probabilities, in the order of the readout's `token_ids` or `answers`."""
 
     logprobs: list[float]

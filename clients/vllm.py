@@ -5,7 +5,7 @@ carries `seed`, which can kill its CPU engine, or asks for top-k log-probabiliti
 `logprob_token_ids` elsewhere in the batch would corrupt.
 """
 
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any, Literal
 
@@ -24,6 +24,7 @@ from loomwork.clients.requests import (
     Sampling,
     Usage,
 )
+from loomwork.clients.vllm_replies import C, Completion, Read, Sampled
 
 # Below this vLLM decodes greedily, and then refuses n > 1.
 _MIN_TEMPERATURE = 1e-5
@@ -59,7 +60,7 @@ class VllmClient:
         """`sampling.n` samples for each prompt. Only the first four stop strings are sent."""
         n = sampling.n if sampling.temperature >= _MIN_TEMPERATURE else 1
         fields = _sampling_fields(sampling)
-        choices = await self._complete(prompts, n=n, **fields)
+        choices = await self._complete(Completion[Sampled], prompts, n=n, **fields)
         samples = [self._to_sample(choice, sampling.max_tokens) for choice in choices]
         return [samples[i : i + n] * (sampling.n // n) for i in range(0, len(samples), n)]
 
@@ -75,6 +76,7 @@ class VllmClient:
 
     async def read(self, prompts: Sequence[Prompt], readout: Readout) -> list[Reading]:
         choices = await self._complete(
+            Completion[Read],
             prompts,
             n=1,
             max_tokens=1,
@@ -99,24 +101,22 @@ class VllmClient:
         return (await self.transport.call("/detokenize", body, wire.Detokenized)).prompt
 
     async def _complete(
-        self, prompts: Sequence[Prompt], n: int, **fields: Any
-    ) -> list[wire.Choice]:
+        self, reply_type: type[Completion[C]], prompts: Sequence[Prompt], n: int, **fields: Any
+    ) -> list[C]:
         listed: list[Any] = list(prompts)  # tuples of ids encode as arrays
         body = wire.CompletionRequest(
             listed, model=self.model, n=n, logprobs=0, return_token_ids=True, **fields
         )
-        reply = await self.transport.call("/v1/completions", body, wire.Completion)
+        reply = await self.transport.call("/v1/completions", body, reply_type)
         if reply.usage:
             self.usage.prompt_tokens += reply.usage.prompt_tokens
             self.usage.generated_tokens += reply.usage.completion_tokens
         choices = sorted(reply.choices, key=lambda choice: choice.index)
         if [choice.index for choice in choices] != list(range(len(prompts) * n)):
             raise self._bad(f"{len(choices)} choices where {len(prompts) * n} were asked for")
-        if not all(choice.finish_reason for choice in choices):
-            raise self._bad("an unfinished choice")
         return choices
 
-    def _to_sample(self, choice: wire.Choice, max_tokens: int) -> Sample:
+    def _to_sample(self, choice: Sampled, max_tokens: int) -> Sample:
         ids, logprobs = choice.token_ids, choice.logprobs
         if not ids or logprobs is None:
             raise self._bad("no token ids or no log-probabilities")
@@ -133,18 +133,19 @@ class VllmClient:
             choice.text, ids, logprobs.token_logprobs, finish, finish == "length" and not is_whole
         )
 
-    def _to_reading(self, choice: wire.Choice, keys: list[str]) -> Reading:
-        if not (choice.logprobs and choice.logprobs.top_logprobs and choice.prompt_token_ids):
+    def _to_reading(self, choice: Read, keys: list[str]) -> Reading:
+        num_prompt_tokens = choice.num_prompt_tokens
+        if not (choice.logprobs and choice.logprobs.top_logprobs and num_prompt_tokens):
             raise self._bad("no token ids or no log-probabilities")
         try:
-            logprobs = [choice.logprobs.top_logprobs[0][key] for key in keys]
+            logprobs = list(map(choice.logprobs.top_logprobs[0].__getitem__, keys))
         except KeyError:
             raise self._bad("no values for `logprob_token_ids`, which a judge needs") from None
         self._check(logprobs)
-        return Reading(logprobs, len(choice.prompt_token_ids))
+        return Reading(logprobs, num_prompt_tokens)
 
-    def _check(self, logprobs: Iterable[float]) -> None:
-        for value in logprobs:
+    def _check(self, logprobs: list[float]) -> None:
+        for value in (min(logprobs), max(logprobs)):  # JSON has no NaN
             if not wire.LOGPROB_FLOOR < value <= wire.LOGPROB_CEILING:
                 raise self._bad(f"{value} as a log-probability")
 

@@ -59,7 +59,10 @@ class Searcher:
             return record, None
         chosen = sorted(chosen, key=lambda node: -node.value)
         record.results = [to_result(node) for node in chosen]
-        return record, describe_tree(prompt.text, context.nodes, chosen)
+        tree = describe_tree(prompt.text, context.nodes, chosen)
+        for node in context.nodes:
+            node.children.clear()  # with no cycles, the tree is freed without the collector
+        return record, tree
 
 
 async def _complete(context: Context, node: Node) -> Node:

@@ -16,7 +16,14 @@ class Template:
         self.names = frozenset(field for field in self.fields if field.isidentifier())
 
     def fill(self, values: Mapping[str, str]) -> str:
-        pieces = self._pieces.copy()
-        for i in range(1, len(pieces), 2):
-            pieces[i] = values.get(pieces[i], f"{{{pieces[i]}}}")
-        return "".join(pieces)
+        return self.fill_around(None, values)[0]
+
+    def fill_around(self, gap: str | None, values: Mapping[str, str]) -> list[str]:
+        """The filled texts before, between and after the places of the field `gap`."""
+        texts = [self._pieces[0]]
+        for field, text in zip(self._pieces[1::2], self._pieces[2::2], strict=True):
+            if field == gap:
+                texts.append(text)
+            else:
+                texts[-1] += values.get(field, f"{{{field}}}") + text
+        return texts

@@ -11,7 +11,7 @@ from msgspec import Struct
 Finish: TypeAlias = Literal["eos", "stop", "length"]
 
 
-class Step(Struct, frozen=True, array_like=True):
+class Step(Struct, frozen=True, array_like=True, gc=False):
     """What a node adds to its parent. The response is `parent.text[:keep] + text`.
 
     `keep` is less than the whole when a stop string began in an earlier step. A server with no
@@ -31,7 +31,7 @@ class Step(Struct, frozen=True, array_like=True):
         return len(self.token_ids) or self.num_text_tokens
 
 
-class Score(Struct, frozen=True, array_like=True):
+class Score(Struct, frozen=True, array_like=True, gc=False):
     """Higher is better. `parts` and `coverage` are keyed by the name of a component."""
 
     value: float

@@ -84,7 +84,7 @@ def _own_share(prompt: Prompt, other: Prompt) -> float:
     if not (prompt and isinstance(prompt, str | tuple) and isinstance(other, str | tuple)):
         return 1.0
     low, high = 0, min(len(prompt), len(other))
-    while high - low > 8:  # a few tokens do not matter
+    while high - low > 16:  # a few tokens do not matter
         middle = (low + high) // 2
         if prompt[low:middle] == other[low:middle]:
             low = middle

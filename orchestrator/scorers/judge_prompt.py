@@ -34,46 +34,59 @@ class JudgePrompts:
         self._max_tokens -= settings.vote_tokens if self._is_sampled else 0
         self._counts: dict[int, int] = {}
 
-    async def write(self, case: Case, response: str) -> tuple[list[Prompt], bool]:
-        """A prompt for each question, and whether the prompt or the response had to be cut."""
+    async def write(self, case: Case, responses: Sequence[str]) -> tuple[list[Prompt], list[bool]]:
+        """A prompt for each response and question, and whether each response's had to be cut."""
         columns = column_texts(self.template, case.row, JUDGE_FIELDS)
-        if columns:
-            columns = await escape_all(self._tokenizer, columns)
-        texts = await self._fill(columns, case.prompt, response)
-        is_cut = False
-        if not await self._surely_fits(texts, columns, case.prompt):
-            texts, is_cut = await self._cut_to_fit(columns, case.prompt, response)
+        columns = await escape_all(self._tokenizer, columns)
+        forms = await self._forms(columns, case.prompt)
+        escaped = [await self._escape(response) for response in responses]
+        sizes = [len(text.encode()) for text in escaped]
+        sure_size = await self._sure_size(forms, max(sizes, default=0))
+        texts, cuts = [], []
+        for response, text, size in zip(responses, escaped, sizes, strict=True):
+            if size <= sure_size:
+                written, is_cut = [text.join(form) for form in forms], False
+            else:
+                written, is_cut = await self._cut_to_fit(columns, case.prompt, response)
+            texts += written
+            cuts.append(is_cut)
+        return await self._to_prompts(texts), cuts
+
+    async def _to_prompts(self, texts: list[str]) -> list[Prompt]:
         tokenizer, add_bos = self._tokenizer, not self._chat  # a chat template writes its own
         if not tokenizer:
-            return [Dialogue.asking(text) if self._chat else text for text in texts], is_cut
+            return [Dialogue.asking(text) if self._chat else text for text in texts]
         if self._is_sampled:  # a sampled text always gets a BOS
-            return [tuple(await tokenizer.encode(text, add_bos)) for text in texts], is_cut
-        return [await tokenizer.as_prompt(text, add_bos) for text in texts], is_cut
+            return [tuple(await tokenizer.encode(text, add_bos)) for text in texts]
+        return [await tokenizer.as_prompt(text, add_bos) for text in texts]
 
-    async def _fill(self, columns: Mapping[str, str], prompt: str, response: str) -> list[str]:
-        if self._tokenizer:
-            prompt = await self._tokenizer.escape(prompt)
-            response = await self._tokenizer.escape(response)
-        values = {**columns, "prompt": prompt, "response": response}
-        return [
-            self._before + self.template.fill(values | {"question": question}) + self._after
-            for question in self._questions
-        ]
+    async def _escape(self, text: str) -> str:
+        return await self._tokenizer.escape(text) if self._tokenizer else text
 
-    async def _surely_fits(
-        self, texts: Sequence[str], columns: Mapping[str, str], prompt: str
-    ) -> bool:
-        """A token is at least a byte, so most prompts need no counting, or only once for a row."""
-        num_bytes = _max_bytes(texts)
-        if num_bytes <= self._max_tokens:
-            return True
-        bare = await self._fill(columns, prompt, "")
+    async def _forms(self, columns: Mapping[str, str], prompt: str) -> list[list[str]]:
+        """For each question, the texts that a response joins into a prompt."""
+        values, forms = {**columns, "prompt": await self._escape(prompt)}, []
+        for question in self._questions:
+            first, *middle, last = self.template.fill_around(
+                "response", values | {"question": question}
+            )
+            forms.append([self._before + first, *middle, last + self._after])
+        return forms
+
+    async def _sure_size(self, forms: list[list[str]], wanted_size: int) -> float:
+        """The bytes of response that surely fit, since a token is at least a byte.
+
+        So most prompts need no counting, or only once for a row.
+        """
+        bare, num_places = ["".join(form) for form in forms], len(forms[0]) - 1
+        if (size := (self._max_tokens - _max_bytes(bare)) / num_places) >= wanted_size:
+            return size
         key = hash(bare[0])
         if (count := self._counts.get(key)) is None:
             if len(self._counts) >= _MAX_REMEMBERED_COUNTS:
                 self._counts.clear()
             count = self._counts[key] = await self._max_count(bare)
-        return count + num_bytes - _max_bytes(bare) <= self._max_tokens
+        return (self._max_tokens - count) / num_places
 
     async def _cut_to_fit(
         self, columns: Mapping[str, str], prompt: str, response: str
@@ -82,7 +95,8 @@ class JudgePrompts:
         min_prompt_chars = self._max_tokens // 8 if "prompt" in self.template.names else len(prompt)
         is_cut = False
         while True:
-            texts = await self._fill(columns, prompt, response)
+            escaped = await self._escape(response)
+            texts = [escaped.join(form) for form in await self._forms(columns, prompt)]
             count = await self._max_count(texts)
             if count <= self._max_tokens:
                 return texts, is_cut

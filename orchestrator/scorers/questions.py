@@ -7,7 +7,6 @@ from typing import Self
 from loomwork.clients.errors import JobError, RowError
 from loomwork.clients.log import log
 from loomwork.clients.model import Model
-from loomwork.clients.requests import Prompt
 from loomwork.orchestrator.access import resolve_chat
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Case
@@ -50,12 +49,7 @@ class QuestionScorer:
         return scorer
 
     async def score(self, case: Case, responses: Sequence[str]) -> list[Score]:
-        prompts: list[Prompt] = []
-        cuts = []
-        for response in responses:
-            written, is_cut = await self._prompts.write(case, response)
-            prompts += written
-            cuts.append(is_cut)
+        prompts, cuts = await self._prompts.write(case, responses)
         verdicts = await self._judge.ask(case.ticket, prompts)
         n = len(self.settings.questions)
         return [self._to_score(verdicts[i * n : (i + 1) * n], cut) for i, cut in enumerate(cuts)]

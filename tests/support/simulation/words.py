@@ -5,7 +5,7 @@ import random
 import re
 
 NAME = "words"
-_TOKEN = re.compile(r" ?\w+|[^\w]")
+_TOKEN = re.compile(r" ?[A-Z]?[a-z]+| ?[A-Z]+|.", re.DOTALL)
 _WRITTEN = [f" {a}{b}" for a in ("sto", "ke", "la", "mi", "thor") for b in ("n", "ry", "th", "l")]
 
 
