@@ -1,12 +1,14 @@
 """A job's settings. `docs/jobs.md` says what each one means."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
-from loomwork.orchestrator.settings.models import GeneratorSettings
+from loomwork.orchestrator.settings.launch import LaunchSettings
+from loomwork.orchestrator.settings.models import GeneratorSettings, ModelSettings
 from loomwork.orchestrator.settings.operation import ClusterSettings, LimitSettings, MetricsSettings
+from loomwork.orchestrator.settings.python import PythonSettings
 from loomwork.orchestrator.settings.questions import QuestionsSettings
 from loomwork.orchestrator.settings.section import SECTIONS, Chat, Count, Section, Text
 from loomwork.orchestrator.shards import Shard
@@ -37,18 +39,43 @@ class SearchSettings(Section):
 
 class LocalSettings(Section):
     cache_gib: float | None = Field(default=None, gt=0)
+    replicas: Count = 1
+    gpus: int | None = Field(default=None, ge=0)
+
+
+def _kind(scorer: Any) -> str:
+    if isinstance(scorer, dict):
+        return str(scorer.get("kind", "questions"))
+    return getattr(scorer, "kind", "questions")
+
+
+ScorerSettings = Annotated[
+    Annotated[QuestionsSettings, Tag("questions")] | Annotated[PythonSettings, Tag("python")],
+    Discriminator(_kind),
+]
 
 
 class Job(Section):
     seed: int = Field(default=0, ge=-(2**63), lt=2**63)
     input: InputSettings = InputSettings()
     generator: GeneratorSettings = GeneratorSettings()
-    scorer: list[QuestionsSettings] = []
+    scorer: list[ScorerSettings] = []
     search: SearchSettings = SearchSettings()
     local: LocalSettings = LocalSettings()
     limits: LimitSettings = LimitSettings()
     cluster: ClusterSettings = ClusterSettings()
     metrics: MetricsSettings = MetricsSettings()
+
+    @model_validator(mode="after")
+    def _check_launches(self) -> Self:
+        scorers = {f"scorer.{i}": scorer for i, scorer in enumerate(self.scorer)}
+        for name, role in {"generator": self.generator, **scorers}.items():
+            if isinstance(role, ModelSettings) and role.launch:
+                if role.servers:
+                    raise ValueError(f"{name} has both launch and servers; keep one of them")
+                if not role.model:
+                    raise ValueError(f"{name}.launch needs {name}.model")
+        return self
 
     @model_validator(mode="after")
     def _size_search(self) -> Self:
@@ -83,4 +110,5 @@ SECTIONS |= {
     "limits": LimitSettings,
     "cluster": ClusterSettings,
     "metrics": MetricsSettings,
+    "generator.launch": LaunchSettings,
 }

@@ -38,13 +38,19 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise JobError(f"cannot read the job {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise JobError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise JobError(f"{path} is not valid TOML: {error}") from None
+    scorers = data.get("scorer")
+    for scorer in scorers if isinstance(scorers, list) else ():
+        if isinstance(scorer, dict) and isinstance(function := scorer.get("function"), str):
+            is_relative = function[:1] not in ("", ":", "~")
+            scorer["function"] = str(path.parent / function) if is_relative else function
+    return data
 
 
 def _assign(data: dict[str, Any], key: str, value: Any) -> None:
@@ -70,7 +76,13 @@ def _describe(error: ValidationError) -> str:
     problems: dict[str, str] = {}
     for problem in error.errors():
         place, message = [str(part) for part in problem["loc"]], problem["msg"]
-        if "chat" in place:  # pydantic reports each member of a union
+        if place[:1] == ["scorer"]:
+            del place[2:3]  # the kind, which pydantic puts after the number
+        if problem["type"] == "union_tag_invalid":
+            place, message = [*place, "kind"], f"must be one of {problem['ctx']['expected_tags']}"
+        elif message.startswith("Value error, unknown setting 'function'") and place[1:]:
+            message = 'a scorer with a function needs kind = "python"'
+        elif "chat" in place:  # pydantic reports each member of a union
             place, message = place[: place.index("chat") + 1], 'must be true, false or "auto"'
         elif place == ["scorer"]:
             message = "must be a list: write [[scorer]], with double brackets"

@@ -1,36 +1,31 @@
 """Decides which model plays each role in a job, and connects to them."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from loomwork.clients.errors import JobError
 from loomwork.clients.http import open_session
 from loomwork.clients.model import Model
 from loomwork.orchestrator.access import reach
 from loomwork.orchestrator.job import Job
+from loomwork.orchestrator.provider import LocalProvider as LocalProvider
+from loomwork.orchestrator.provider import Order
+from loomwork.orchestrator.scorers.python import PythonScorer
+from loomwork.orchestrator.scorers.source import read_source
 from loomwork.orchestrator.settings.models import LoadSettings, ModelSettings
 
 S = TypeVar("S", bound=ModelSettings)
 
 
-class LocalProvider(Protocol):
-    """Runs models on this machine. The front door supplies it."""
-
-    async def default_model(self) -> str: ...
-
-    def serve(
-        self, models: Mapping[str, LoadSettings], cache_gib: float | None, log_file: Path
-    ) -> AbstractAsyncContextManager[str]:
-        """Serve each named model, at the URL that this yields."""
-
-
 @dataclass(frozen=True)
 class Models:
     generator: Model
-    judges: list[Model]  # one for each scorer
+    judges: dict[int, Model]  # by the scorer's number
+    python_scorers: dict[int, PythonScorer]
+    roles: dict[Model, ModelSettings]  # each distinct model, with its first role's settings
 
 
 def shares_generator(scorer: ModelSettings) -> bool:
@@ -38,7 +33,9 @@ def shares_generator(scorer: ModelSettings) -> bool:
 
 
 def as_served(settings: S, model: Model) -> S:
-    return settings.model_copy(update={"model": model.name, "quantize": model.quantize})
+    """As the run folder stores them: without `launch`, whose words may hold secrets."""
+    served = {"model": model.name, "quantize": model.quantize, "launch": None}
+    return settings.model_copy(update=served)
 
 
 async def with_default_model(job: Job, provider: LocalProvider) -> Job:
@@ -51,35 +48,64 @@ async def with_default_model(job: Job, provider: LocalProvider) -> Job:
 @asynccontextmanager
 async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> AsyncIterator[Models]:
     """Roles with the same model and servers share one `Model`, with the first one's settings."""
-    roles: list[ModelSettings] = [job.generator]
-    roles += [job.generator if shares_generator(scorer) else scorer for scorer in job.scorer]
-    keys = [(role.model, *role.servers) for role in roles]
-    models: dict[tuple[str | None, ...], Model] = {}
-    async with AsyncExitStack() as stack:
-        session = await stack.enter_async_context(open_session())
-        local_url = ""
+    judges = {
+        i: job.generator if shares_generator(scorer) else scorer
+        for i, scorer in enumerate(job.scorer)
+        if scorer.kind == "questions"
+    }
+    roles: dict[str, ModelSettings] = {"generator": job.generator}
+    roles |= {f"scorer.{i}": judge for i, judge in judges.items()}
+    firsts: dict[object, str] = {}
+    owners = {name: firsts.setdefault(_identity(role), name) for name, role in roles.items()}
+    distinct = {name: roles[name] for name in firsts.values()}
+    for name, role in roles.items():
+        if role.launch and (role.quantize or role.device_map):
+            raise JobError(
+                f"{name}: quantize and device_map are for the local process; "
+                "give vLLM's own options in launch.flags"
+            )
+    order = Order(
+        launches={name: role for name, role in distinct.items() if role.launch},
+        local_models=_local_models(roles.values()),
+        functions={i: read_source(s) for i, s in enumerate(job.scorer) if s.kind == "python"},
+    )
+    async with open_session() as session:
         # Remote servers first: a wrong URL shows in a moment, and a model loads for a while.
-        for key, role in sorted(
-            zip(keys, roles, strict=True), key=lambda pair: not pair[1].servers
-        ):
-            if key in models:
-                continue
-            if not role.servers:
-                local_url = local_url or await stack.enter_async_context(
-                    provider.serve(_local_models(roles), job.local.cache_gib, log_file)
-                )
-            models[key] = await reach(role, session, [] if role.servers else [local_url])
-        for key, role in zip(keys, roles, strict=True):
-            if role.quantize and role.quantize != (model := models[key]).quantize:
-                raise JobError(f"quantize is {role.quantize}, but {model.name} is not served so")
-        yield Models(models[keys[0]], [models[key] for key in keys[1:]])
+        models = {
+            name: await reach(role, session, []) for name, role in distinct.items() if role.servers
+        }
+        async with provider.start(order, log_file) as started:
+            for name, role in distinct.items():
+                if not role.servers:
+                    urls = started.launches[name] if role.launch else started.local_urls
+                    models[name] = await reach(role, session, urls)
+            for name, role in roles.items():
+                if role.quantize and role.quantize != (model := models[owners[name]]).quantize:
+                    raise JobError(
+                        f"quantize is {role.quantize}, but {model.name} is not served so"
+                    )
+            yield Models(
+                models["generator"],
+                {i: models[owners[f"scorer.{i}"]] for i in judges},
+                {
+                    i: PythonScorer(source.settings, started.functions[i])
+                    for i, source in order.functions.items()
+                },
+                {models[name]: role for name, role in distinct.items()},
+            )
 
 
-def _local_models(roles: list[ModelSettings]) -> dict[str, LoadSettings]:
+def _identity(role: ModelSettings) -> object:
+    if role.launch:
+        return role.model, role.launch.model_dump_json(), role.dtype, role.trust_remote_code
+    return role.model, *role.servers
+
+
+def _local_models(roles: Iterable[ModelSettings]) -> dict[str, LoadSettings]:
     """A model is loaded once, with the settings that any of its roles gives."""
     given: dict[str, dict[str, Any]] = {}
     for role in roles:
-        if role.model and not role.servers:
+        if role.model and not (role.servers or role.launch):
             merged = given.setdefault(role.model, {})
             own = role.model_dump(include=set(LoadSettings.model_fields), exclude_defaults=True)
             # Leaving this one out is a choice too: it asks for the whole weights.

@@ -2,7 +2,7 @@
 
 from loomwork.clients.log import log
 from loomwork.orchestrator.generator import prepare_generator
-from loomwork.orchestrator.job import Job
+from loomwork.orchestrator.job import Job, ScorerSettings
 from loomwork.orchestrator.models import Models, as_served, shares_generator
 from loomwork.orchestrator.progress import EventSink, Progress
 from loomwork.orchestrator.scheduler import Scheduler
@@ -20,8 +20,13 @@ async def prepare(
     prompts = await prepare_generator(job, generator)
     ticket = await scheduler.admit()
     scorers: list[Scorer] = []
-    scorer_settings = []
-    for settings, judge in zip(job.scorer, models.judges, strict=True):
+    scorer_settings: list[ScorerSettings] = []
+    for i, settings in enumerate(job.scorer):
+        if settings.kind == "python":
+            scorers.append(models.python_scorers[i])
+            scorer_settings.append(models.python_scorers[i].settings)
+            continue
+        judge = models.judges[i]
         scorer = await QuestionScorer.create(settings, judge, ticket)
         scorers.append(scorer)
         is_shared = shares_generator(settings)

@@ -9,7 +9,9 @@ from loomwork.orchestrator.settings.models import ModelSettings
 
 # These say how a model is reached, and nothing about what it is asked.
 _MAY_CHANGE = ModelSettings.model_fields.keys() - {"model", "quantize"}
-_UNSET = {"model": None, "chat": "auto", "quantize": None}
+# A Python scorer is known by its source and its name, wherever the file now is.
+_MAY_CHANGE |= {"function", "workers", "concurrency"}
+_UNSET = {"model": None, "chat": "auto", "quantize": None, "source_hash": None}
 
 
 def continued(job: Job, stored: Job) -> Job:
@@ -17,9 +19,14 @@ def continued(job: Job, stored: Job) -> Job:
     new, old = job.model_dump(), stored.model_dump()
     if len(job.scorer) != len(stored.scorer):
         raise _changed([f"it had {len(stored.scorer)} scorers and now has {len(job.scorer)}"])
-    for scorer, was in zip(job.scorer, old["scorer"], strict=True):
+    for i, (scorer, was) in enumerate(zip(job.scorer, old["scorer"], strict=True)):
+        if scorer.kind != was["kind"]:
+            raise _changed([f"scorer.{i}.kind was {was['kind']!r} and is now {scorer.kind!r}"])
+        if scorer.kind == "python":
+            if not was["function"].endswith(f":{scorer.name}"):
+                raise _changed([f"scorer.{i}.function was {was['function']!r}"])
         # The same judge may be written as the generator or by name.
-        if shares_generator(scorer) and was["model"] == stored.generator.model:
+        elif shares_generator(scorer) and was["model"] == stored.generator.model:
             was["model"] = None
         elif not shares_generator(scorer) and was["model"] is None:
             was["model"] = stored.generator.model

@@ -23,7 +23,8 @@ def survey(job: Job, rows: Iterable[Any]) -> int:
     if not (job.input.template == DEFAULT_TEMPLATE and "messages" in columns):
         needed |= Template(job.input.template).names
     for scorer in job.scorer:
-        needed |= Template(scorer.template).names - JUDGE_FIELDS
+        if scorer.kind == "questions":
+            needed |= Template(scorer.template).names - JUDGE_FIELDS
     if missing := needed - columns.keys():
         hint = ". Name another with --set 'input.template={NAME}'" if "prompt" in missing else ""
         raise JobError(f"the input has {no_column(min(missing), columns)}{hint}")

@@ -1,19 +1,24 @@
-"""Starts and stops the local process for a run, and chooses the default model."""
+"""Starts what a run orders, here or on Ray, and chooses the default model."""
 
 import asyncio
-import json
+import importlib.util
 import shutil
-import sys
-from asyncio.subprocess import DEVNULL, PIPE, Process
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from asyncio.subprocess import DEVNULL, PIPE
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
-from loomwork.clients.errors import JobError, RunStopped
+from loomwork.clients.errors import JobError
 from loomwork.clients.log import log
-from loomwork.clients.tasks import background
 from loomwork.orchestrator.job import Job
-from loomwork.orchestrator.settings.models import LoadSettings
+from loomwork.orchestrator.provider import Order, Started
+from loomwork.orchestrator.store.layout import process_log
+from loomwork.servers.fleet.gpus import deal_gpus
+from loomwork.servers.fleet.process import python_module
+from loomwork.servers.fleet.programs import local_processes, vllm_replicas
+from loomwork.servers.fleet.scorer_pool import ScorerPool
+from loomwork.servers.fleet.site import Site, Slot, ThisMachine
+from loomwork.servers.fleet.supervisor import running, server_keeper
 from loomwork.servers.serve import require_local_extra
 
 # A default model judges as well as writes, and smaller ones cannot tell good from bad.
@@ -21,63 +26,81 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LARGE_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
 _LARGE_MODEL_GPU_GIB = 12
 
-# -P keeps the working directory, with whatever modules the user has there, off the import path.
-_RUN_MODULE = (sys.executable, "-P", "-m")
 
-
-class LocalProcess:
+class Launcher:
     """The orchestrator's `LocalProvider`."""
 
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._is_here = job.cluster.ray in (None, "local")
+
     async def default_model(self) -> str:
+        if not self._is_here:
+            return SMALL_MODEL
         require_local_extra()
         if shutil.which("nvidia-smi") is None:
             return SMALL_MODEL
         # Only torch knows whether it can use the GPU, and this process never imports it.
         probe = await asyncio.create_subprocess_exec(
-            *_RUN_MODULE, "loomwork.servers.engine.hardware", stdout=PIPE, stderr=DEVNULL
+            *python_module("loomwork.servers.engine.hardware"), stdout=PIPE, stderr=DEVNULL
         )
         free_gib, _ = await probe.communicate()
         return LARGE_MODEL if int(free_gib or 0) >= _LARGE_MODEL_GPU_GIB else SMALL_MODEL
 
     @asynccontextmanager
-    async def serve(
-        self, models: Mapping[str, LoadSettings], cache_gib: float | None, log_file: Path
-    ) -> AsyncIterator[str]:
-        require_local_extra()
-        log.info("loading models (the first use downloads them)", models=list(models))
-        settings = {name: each.model_dump() for name, each in models.items()}
-        with log_file.open("ab") as output:
-            process = await asyncio.create_subprocess_exec(
-                *_RUN_MODULE,
-                "loomwork.servers.child",
-                json.dumps([settings, cache_gib]),
-                stdin=PIPE,
-                stdout=PIPE,
-                stderr=output,
-                start_new_session=True,  # Ctrl-C goes to the run, which stops things in order
+    async def start(self, order: Order, log_file: Path) -> AsyncIterator[Started]:
+        started = Started()
+        servers = [
+            (started.launches.setdefault(name, []), *replica)
+            for name, role in order.launches.items()
+            for replica in vllm_replicas(name, role, log_file)
+        ]
+        if order.local_models:
+            if self._is_here:
+                require_local_extra()
+            processes = local_processes(order.local_models, self._job, log_file)
+            servers += [(started.local_urls, *process) for process in processes]
+        workers = []
+        for number, source in order.functions.items():
+            pool = ScorerPool(source)
+            started.functions[number] = pool.score
+            for i in range(source.settings.workers):
+                name, file = f"worker {i} of scorer.{number}", f"scorer.{number} {i}"
+                workers.append((pool, Slot(name, process_log(log_file, file), is_server=False)))
+
+        async with AsyncExitStack() as stack:
+            slots = [slot for _, slot, _ in servers] + [slot for _, slot in workers]
+            site = await self._open_site(slots, log_file, stack)
+            # Scorers first: a mistake in one shows in a moment, and a model loads for a while.
+            await stack.enter_async_context(running(p.keeper(site, slot) for p, slot in workers))
+            keepers = []
+            for urls, slot, program in servers:
+                door = await stack.enter_async_context(site.door())
+                urls.append(door.url)
+                keepers.append(server_keeper(site, slot, program, door))
+            if models := [*(role.model for role in order.launches.values()), *order.local_models]:
+                log.info("loading models (the first use downloads them)", models=models)
+            async with running(keepers):
+                yield started
+
+    async def _open_site(
+        self, slots: Sequence[Slot], log_file: Path, stack: AsyncExitStack
+    ) -> Site:
+        cluster = self._job.cluster
+        if cluster.ray and importlib.util.find_spec("ray") is None:
+            raise JobError(
+                "--ray needs Ray: install Loomwork with its `ray` extra "
+                '(pip install ".[ray]" in a clone)'
             )
-        try:
-            url = await _next_report(process, log_file)
-            async with background(_next_report(process, log_file)):
-                yield url
-        finally:
-            with suppress(ProcessLookupError):
-                process.kill()  # it holds nothing worth saving
-            await process.communicate()
+        if cluster.ray and slots:
+            from loomwork.servers.cluster.site import open_cluster
+
+            ray_log = process_log(log_file, "ray")
+            return await stack.enter_async_context(open_cluster(cluster, slots, ray_log))
+        if cluster.ray:
+            log.warning("Ray is not used: this job starts no model and has no Python scorer")
+        return ThisMachine(await deal_gpus(slots))
 
 
-def provider_for(job: Job) -> LocalProcess:
-    return LocalProcess()
-
-
-async def _next_report(process: Process, log_file: Path) -> str:
-    """The process's URL. Anything else that it reports, or its end, is raised."""
-    assert process.stdout
-    if line := await process.stdout.readline():
-        report = json.loads(line)
-        if "error" in report:
-            raise JobError(report["error"])
-        return str(report["url"])
-    status = await process.wait()
-    cause = "was killed (out of memory?)" if status == -9 else f"ended with status {status}"
-    raise RunStopped(f"the local model process {cause}; its log is {log_file}")
+def provider_for(job: Job) -> Launcher:
+    return Launcher(job)

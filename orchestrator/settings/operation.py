@@ -7,6 +7,8 @@ from loomwork.orchestrator.settings.section import Count, Section, Text
 
 class ClusterSettings(Section):
     ray: Text | None = None
+    server_cpus: Count | None = None
+    wait_seconds: float = Field(default=120.0, gt=0)
 
 
 class LimitSettings(Section):

@@ -20,6 +20,11 @@ _LOCK_ATTEMPTS = 150
 _LOCK_DELAY_SECONDS = 0.02
 
 
+def process_log(model_log: Path, process: str) -> Path:
+    """The log of a process other than the first local one."""
+    return model_log.with_stem(f"{model_log.stem}-{process.replace(' ', '-')}")
+
+
 @asynccontextmanager
 async def claim(folder: Path) -> AsyncIterator[None]:
     """Make the folder if need be, and lock it. The kernel frees the lock when its holder dies."""

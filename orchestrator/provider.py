@@ -1,0 +1,34 @@
+"""What a run asks to have started for it. The front door supplies the provider."""
+
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from loomwork.orchestrator.scorers.python import ScoreFunction
+from loomwork.orchestrator.scorers.source import Source
+from loomwork.orchestrator.settings.models import LoadSettings, ModelSettings
+
+
+@dataclass(frozen=True)
+class Order:
+    launches: Mapping[str, ModelSettings]  # by the name of the role
+    local_models: Mapping[str, LoadSettings]
+    functions: Mapping[int, Source]  # by the number of the scorer
+
+
+@dataclass(frozen=True)
+class Started:
+    """A URL holds for the whole run, wherever its server is restarted."""
+
+    launches: dict[str, list[str]] = field(default_factory=dict)
+    local_urls: list[str] = field(default_factory=list)
+    functions: dict[int, ScoreFunction] = field(default_factory=dict)
+
+
+class LocalProvider(Protocol):
+    async def default_model(self) -> str: ...
+
+    def start(self, order: Order, log_file: Path) -> AbstractAsyncContextManager[Started]:
+        """Yield once all is ready. What cannot be kept running fails the block."""

@@ -1,0 +1,23 @@
+"""Scores a response with a user's function."""
+
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from loomwork.clients.tasks import gather
+from loomwork.orchestrator.scorers import Case
+from loomwork.orchestrator.settings.python import PythonSettings
+from loomwork.orchestrator.tree import Score
+
+# Of a prompt, a response and a row. It gives a finite number or raises RowError.
+ScoreFunction: TypeAlias = Callable[[str, str, Mapping[str, Any]], Coroutine[Any, Any, float]]
+
+
+class PythonScorer:
+    def __init__(self, settings: PythonSettings, function: ScoreFunction) -> None:
+        self.settings = settings
+        self.weight = settings.weight
+        self._function = function
+
+    async def score(self, case: Case, responses: Sequence[str]) -> list[Score]:
+        values = await gather(self._function(case.prompt, text, case.row) for text in responses)
+        return [Score(value, {self.settings.name: value}) for value in values]

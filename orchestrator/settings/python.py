@@ -1,0 +1,33 @@
+"""The settings of a scorer that is a user's function."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from loomwork.orchestrator.settings.section import Count, Section, Text
+
+
+def _check_function(function: str) -> str:
+    file, _, name = function.rpartition(":")
+    if not file or not name.isidentifier():
+        raise ValueError('must be a file and a name in it, as in "score.py:brevity"')
+    return function
+
+
+class PythonSettings(Section):
+    kind: Literal["python"]
+    weight: float = 1.0
+    function: Annotated[str, AfterValidator(_check_function)]
+    timeout_seconds: float = Field(default=60.0, gt=0)
+    workers: Count = 2
+    concurrency: Count = 32
+    source_hash: Text | None = None
+
+    @property
+    def file(self) -> Path:
+        return Path(self.function.rpartition(":")[0]).expanduser().absolute()
+
+    @property
+    def name(self) -> str:
+        return self.function.rpartition(":")[2]

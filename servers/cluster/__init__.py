@@ -1,0 +1,1 @@
+"""Places a run's processes on a Ray cluster. Only this package imports Ray."""

@@ -1,0 +1,69 @@
+"""The command and environment of each kind of server."""
+
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+from loomwork.orchestrator.job import Job
+from loomwork.orchestrator.settings.models import API_KEY_VARIABLE, LoadSettings, ModelSettings
+from loomwork.orchestrator.store.layout import process_log
+from loomwork.servers.fleet.process import python_module
+from loomwork.servers.fleet.server import LOOPBACK, ServerProgram
+from loomwork.servers.fleet.site import Slot
+
+_VLLM_GRACE_SECONDS = 10  # in which it frees its shared memory
+_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+_VLLM_ENV = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # A replica is on one machine, so its own processes meet on loopback too.
+    "VLLM_HOST_IP": LOOPBACK,
+    "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
+    "PYTHONUNBUFFERED": "1",
+    # Replicas given the same one would compete for the ports from there on.
+    "VLLM_PORT": None,
+}
+_NO_KEYS = dict.fromkeys([API_KEY_VARIABLE, "VLLM_API_KEY"])
+
+
+def vllm_replicas(
+    name: str, role: ModelSettings, log_file: Path
+) -> Iterator[tuple[Slot, ServerProgram]]:
+    launch = role.launch
+    assert launch
+    assert role.model
+    command = [*launch.command, "serve", role.model, "--disable-uvicorn-access-log"]
+    command += ["--tensor-parallel-size", str(launch.tensor_size)]
+    command += ["--pipeline-parallel-size", str(launch.pipeline_parallel)]
+    command += ["--dtype", role.dtype] if role.dtype != "auto" else []
+    command += ["--trust-remote-code"] if role.trust_remote_code else []
+    # The last value of a flag counts, so nothing in `flags` can move a replica off loopback.
+    command += [*launch.flags, "--host", LOOPBACK, "--port"]
+    program = ServerProgram(partial(list, command), launch.start_seconds, _VLLM_GRACE_SECONDS)
+    env = {**_VLLM_ENV, **launch.env, **_NO_KEYS}
+    for i in range(launch.replicas):
+        log = process_log(log_file, f"{name} {i}")
+        title = f"vLLM replica {i} of {name}"
+        yield Slot(title, log, launch.num_gpus, env, max_restarts=launch.max_restarts), program
+
+
+def local_processes(
+    models: Mapping[str, LoadSettings], job: Job, log_file: Path
+) -> Iterator[tuple[Slot, ServerProgram]]:
+    settings = {name: each.model_dump() for name, each in models.items()}
+    program = ServerProgram(partial(_local_command, json.dumps([settings, job.local.cache_gib])))
+    if job.local.replicas == 1 and not job.cluster.ray:
+        # Alone on this machine, it would only meet again what ended it, which is mostly memory.
+        yield Slot("the local model process", log_file, job.local.gpus, max_restarts=0), program
+        return
+    for i in range(job.local.replicas):
+        log = process_log(log_file, f"local {i}") if i else log_file
+        yield Slot(f"local model process {i}", log, job.local.gpus), program
+
+
+def _local_command(settings: str) -> list[str]:
+    return [*python_module("loomwork.servers.child"), settings]

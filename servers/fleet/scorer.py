@@ -1,0 +1,63 @@
+"""One process of a Python scorer. In a process, a function that hangs can be ended."""
+
+import asyncio
+import itertools
+import json
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from loomwork.clients.tasks import background
+from loomwork.orchestrator.scorers.source import Source
+from loomwork.servers.fleet.process import Process, python_module
+
+
+class ScorerProcess(Process):
+    def __init__(
+        self, source: Source, env: Mapping[str, str | None], log_file: Path | None
+    ) -> None:
+        super().__init__({"PYTHONUNBUFFERED": "1", **env}, log_file)
+        self._source = source
+        self._numbers = itertools.count()
+        self._waiting: dict[int, asyncio.Future[float | str]] = {}
+        self._is_async = False
+
+    async def start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
+            self._held.callback(self._writer.transport.abort)
+            command = python_module("loomwork.servers.fleet.scorer_child")
+            await self._spawn(command, stdout=theirs.fileno())
+        source = self._source
+        opening = [str(source.file), source.settings.name, source.texts]
+        self._writer.write(json.dumps(opening).encode() + b"\n")
+        async with background(super().watch()):
+            self._is_async = json.loads(await self._next_line())
+
+    async def is_async(self) -> bool:
+        return self._is_async
+
+    async def watch(self) -> None:
+        """Calls are answered only while this runs."""
+        async with background(super().watch()):
+            while True:
+                number, outcome = json.loads(await self._next_line())
+                if (reply := self._waiting.pop(number)).cancelled():
+                    continue
+                reply.set_result(outcome)
+
+    async def call(self, arguments: bytes) -> float | str:
+        """Of a JSON list: the score, or why there is none. If the process ends, it never does."""
+        number = next(self._numbers)
+        reply = self._waiting[number] = asyncio.Future[float | str]()
+        if not self._writer.is_closing():
+            self._writer.write(b"[%d,%b\n" % (number, arguments[1:]))
+        return await reply
+
+    async def _next_line(self) -> bytes:
+        with suppress(ConnectionError, asyncio.IncompleteReadError):
+            return await self._reader.readuntil()
+        never: asyncio.Future[bytes] = asyncio.Future()
+        return await never  # `Process.watch` is about to say how it ended
