@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import shutil
 import signal
 import sys
 import tempfile
@@ -16,6 +17,7 @@ _ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # On any system, this makes 127.0.0.1 the node's address, found without asking for a route.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it reports SIGTERM as a crash
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Ray would otherwise start an idle worker for each CPU that the node declares.
     "RAY_enable_worker_prestart": "0",
@@ -58,8 +60,12 @@ def main() -> None:
             _temp_dir=folder,
         )
     print(f"Ray is at {ray.get_runtime_context().gcs_address}", flush=True)
-    while True:
-        signal.pause()
+    try:
+        while True:
+            signal.pause()  # until SIGTERM, which Ray turns into SystemExit
+    finally:
+        ray.shutdown()
+        shutil.rmtree(folder, ignore_errors=True)  # an owner that was killed cannot
 
 
 if __name__ == "__main__":

@@ -19,7 +19,13 @@ MISTAKE_MARK = "loomwork cannot start: "
 _TETHER = """
 grace=$1; shift
 exec 3<&0 </dev/null
-(trap '' TERM; read -r _ <&3; kill -s TERM 0; sleep "$grace"; kill -s KILL 0) >/dev/null 2>&1 &
+(
+  trap '' TERM
+  read -r _ <&3
+  kill -s TERM 0
+  while [ $((grace -= 1)) -ge 0 ] && kill -0 $$; do sleep 1; done
+  kill -s KILL 0
+) >/dev/null 2>&1 &
 exec "$@" 3<&-
 """
 _TAIL_BYTES = 2**16

@@ -122,6 +122,7 @@ async def test_a_cluster_that_is_there_already(tmp_path):
             process.send_signal(signal.SIGINT)
             assert process.wait() == 130
         wait_until_all_stopped(tmp_path)
+        (tmp_path / "hold").unlink()
 
         job = json.dumps(launching(tmp_path) | {"cluster": {"ray": "local"}})
         env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
