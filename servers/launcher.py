@@ -62,6 +62,7 @@ class Launcher:
             servers += [(started.local_urls, *process) for process in processes]
         workers = []
         for number, source in order.functions.items():
+            log.info("loading a scorer", function=source.settings.function)
             pool = ScorerPool(source)
             started.functions[number] = pool.score
             for i in range(source.settings.workers):

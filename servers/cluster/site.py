@@ -3,6 +3,7 @@
 import asyncio
 import os
 import pickle
+import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -41,7 +42,7 @@ async def open_cluster(
         else:
             if address == "local":
                 # The machine is shared as it is without Ray, so CPUs hold nothing back.
-                cpus = settings.server_cpus or os.cpu_count() or 1
+                cpus = settings.server_cpus or _own_cpus()
                 num_cpus = sum(cpus if slot.is_server else 1 for slot in slots)
                 num_gpus = len(await visible_gpus())
                 gpus = count_gpus(slots, num_gpus)
@@ -116,6 +117,10 @@ class Cluster:
                 f"Ray found no node for {wanted} within cluster.wait_seconds "
                 f"({self._wait_seconds:g}): {await _describe_room()}"
             ) from None
+
+
+def _own_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 async def _describe_room() -> str:

@@ -145,7 +145,7 @@ def test_real_vllm_is_launched_used_and_stopped(tmp_path):
     launch = {
         "command": command,
         "gpus": 1 if os.environ.get("CUDA_VISIBLE_DEVICES") else 0,
-        "flags": "--enforce-eager --max-model-len 1024 --api-key hunter2",
+        "flags": "--enforce-eager --block-size 32 --max-model-len 1024 --api-key hunter2",
         "env": {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
     }
     job = {
@@ -155,8 +155,16 @@ def test_real_vllm_is_launched_used_and_stopped(tmp_path):
     }
     arguments = run_command(tmp_path, job, prompts=["Tell a story."] * 2)
     with subprocess.Popen(arguments) as process:
-        tree = {}
-        wait_until(lambda: tree.update(descendants(process.pid)) or process.poll() is not None, 600)
+        try:
+            log = tmp_path / "out/run.log"
+            wait_until(
+                lambda: process.poll() is not None or (log.exists() and "chat" in log.read_text()),
+                600,
+            )
+            tree = descendants(process.pid)
+            process.wait(600)
+        finally:
+            process.kill()
     assert process.returncode == 0
     assert [r["nodes"] for r in read_lines(tmp_path / "out/results.jsonl")] == [2, 2]
     assert any("EngineCore" in command for command in tree.values())

@@ -135,7 +135,7 @@ async def test_a_cluster_that_is_there_already(tmp_path):
 def test_several_local_processes_judge_on_ray(tmp_path):
     job = launching(tmp_path) | {"local": {"replicas": 2, "gpus": 0, "cache_gib": 0.1}}
     job["scorer"] = [{"model": MODEL, "questions": ["Is it happy?"]}]
-    job["search"] = {"strategy": "best_of_n", "budget": 2}
+    job |= {"search": {"strategy": "best_of_n", "budget": 2}, "cluster": {"server_cpus": 1}}
     subprocess.run(run_command(tmp_path, job, "--ray", "local", prompts="abcd"), check=True)
     assert [r["status"] for r in read_lines(tmp_path / "out/results.jsonl")] == ["ok"] * 4
     for log in ("model.log", "model-local-1.log"):
