@@ -1,6 +1,7 @@
 """A one-node Ray on loopback, in a process of its own so that it ends as any other does."""
 
 import asyncio
+import os
 import re
 import shutil
 import signal
@@ -12,7 +13,7 @@ from loomwork.clients.tasks import background
 from loomwork.servers.fleet.process import Process, python_module
 
 _POLL_SECONDS = 0.05
-_GRACE_SECONDS = 10
+_GRACE_SECONDS = 2
 _ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # On any system, this makes 127.0.0.1 the node's address, found without asking for a route.
@@ -59,13 +60,16 @@ def main() -> None:
             object_store_memory=2**29,  # it holds only requests and replies under way
             _temp_dir=folder,
         )
-    print(f"Ray is at {ray.get_runtime_context().gcs_address}", flush=True)
-    try:
-        while True:
-            signal.pause()  # until SIGTERM, which Ray turns into SystemExit
-    finally:
-        ray.shutdown()
+
+    def leave(*_: object) -> None:
+        # The whole group is being ended, so Ray's own shutdown would wait on what has gone.
         shutil.rmtree(folder, ignore_errors=True)  # an owner that was killed cannot
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, leave)
+    print(f"Ray is at {ray.get_runtime_context().gcs_address}", flush=True)
+    while True:
+        signal.pause()
 
 
 if __name__ == "__main__":
