@@ -22,6 +22,10 @@ def main() -> None:
         body = msgspec.json.decode(await request.read() or b"{}")
         if request.path == "/v1/completions":
             reply, _ = model.complete(body)
+        elif request.path == "/v1/chat/completions":
+            reply, _ = model.complete({"prompt": [""], "max_tokens": body["max_completion_tokens"]})
+            [choice] = reply["choices"]
+            choice["message"] = {"role": "assistant", "content": choice.pop("text")}
         elif (reply := model.answer_at_once(request.path, body)) is None:
             raise web.HTTPNotFound
         return web.json_response(body=msgspec.json.encode(reply))

@@ -13,7 +13,7 @@ from typing import Any
 
 import aiohttp
 import treequest
-from its_hub import StepGeneration
+from its_hub import OpenAICompatibleLanguageModel, StepGeneration
 from its_hub.api import AbstractProcessRewardModel, ChatMessage
 from its_hub.core.algorithms.beam_search import BeamSearch
 
@@ -28,7 +28,8 @@ class Server:
         self.job = job
         self.num_nodes = 0
         self._session = session
-        self._url = url
+        self.url = url
+        self.its_hubs_client: OpenAICompatibleLanguageModel | None = None
         self._logprobs = logprobs
         self._answer_ids: dict[str, list[int]] = {}
 
@@ -83,13 +84,13 @@ class Server:
 
     async def _post(self, path: str, **body: Any) -> Any:
         body["model"] = self.job.generator.model
-        async with self._session.post(self._url + path, json=body) as response:
+        async with self._session.post(self.url + path, json=body) as response:
             response.raise_for_status()
             return await response.json()
 
 
-async def search_with_its_hub(server: Server, prompt: str) -> None:
-    """Beam search of width 4: 4, 16 and 16 nodes."""
+async def search_with_its_hub(server: Server, prompt: str, own_client: Any = None) -> None:
+    """Beam search of width 4: 4, 16 and 16 nodes. Its own client asks for each step by itself."""
 
     class Writer:
         async def agenerate(self, chats: list[list[ChatMessage]], **_: Any) -> list[dict[str, str]]:
@@ -104,7 +105,15 @@ async def search_with_its_hub(server: Server, prompt: str) -> None:
             return await server.score(prompt, steps)
 
     steps = StepGeneration(max_steps=2, tokens_per_step=server.job.generator.step_tokens)
-    await BeamSearch(steps, Judge(), beam_width=4).ainfer(Writer(), prompt, budget=16)
+    await BeamSearch(steps, Judge(), beam_width=4).ainfer(own_client or Writer(), prompt, budget=16)
+
+
+async def search_with_its_hubs_client(server: Server, prompt: str) -> None:
+    if server.its_hubs_client is None:
+        server.its_hubs_client = OpenAICompatibleLanguageModel(
+            f"{server.url}/v1", "none", server.job.generator.model
+        )
+    await search_with_its_hub(server, prompt, server.its_hubs_client)
 
 
 async def search_with_treequest(server: Server, prompt: str) -> None:
@@ -153,6 +162,8 @@ def run_peer(
             if job.scorer:
                 await server.learn_answers()
             await asyncio.gather(*(search(server, prompt) for prompt in prompts))
+            if server.its_hubs_client:
+                await server.its_hubs_client.close()
             return server.num_nodes
 
     return asyncio.run(main())
