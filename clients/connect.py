@@ -1,17 +1,23 @@
 """Finds a model on its servers."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import cast
 
 from loomwork.clients.abilities import Dialect
+from loomwork.clients.client import Speaker
 from loomwork.clients.discovery import Served, discover
-from loomwork.clients.errors import JobError
+from loomwork.clients.errors import JobError, LoomworkError, RunStopped, Unreachable
 from loomwork.clients.http import Transport
+from loomwork.clients.log import log
 from loomwork.clients.model import UNKNOWN_CONTEXT, Model
 from loomwork.clients.pool import Patience, ReplicaPool
 from loomwork.clients.replica import Replica
+from loomwork.clients.requests import Usage
 from loomwork.clients.startup import Prober
 from loomwork.clients.tasks import gather
+from loomwork.clients.window import Window
 
 
 async def connect(
@@ -22,29 +28,74 @@ async def connect(
     dialect: Dialect | None = None,
     context_tokens: int | None = None,
 ) -> Model:
-    """Find a model on every server. With no name, the first server must have only one."""
+    """Find a model on every server that is up. With no name, the first must have only one."""
 
     async def find(transport: Transport) -> Served:
         prober = Prober(transport.url, patience.timeout_seconds, patience.outage_seconds)
         return await discover(transport, name, dialect, prober)
 
-    found = [] if name else [await find(transports[0])]
-    name = name or found[0].client.model
-    found += await gather(find(transport) for transport in transports[len(found) :])
+    async def try_to_find(transport: Transport) -> Served | LoomworkError:
+        try:
+            return await find(transport)
+        except (Unreachable, RunStopped) as error:
+            return error
+
+    async def take_in(replica: Replica[Speaker]) -> None:
+        late = await find(replica.client.transport)
+        _check_alike(first, late)
+        too_short = (late.context_tokens or UNKNOWN_CONTEXT) < model.context_tokens
+        if too_short or late.client.abilities.max_choices < model.abilities.max_choices:
+            raise JobError(f"{late.client.transport.url} takes less than the other servers")
+        replica.client, replica.window = late.client, Window(max_in_flight or late.max_in_flight)
+
+    outcomes: list[Served | LoomworkError] = []
+    while not name and len(outcomes) < len(transports):
+        outcomes.append(outcome := await try_to_find(transports[len(outcomes)]))
+        name = outcome.client.model if isinstance(outcome, Served) else None
+    outcomes += await gather(try_to_find(transport) for transport in transports[len(outcomes) :])
+    if not (found := [each for each in outcomes if isinstance(each, Served)]):
+        raise cast(LoomworkError, outcomes[0])
     first = found[0]
-    for other in found[1:]:
-        _check_alike(first, other)
-    replicas = [Replica(each.client, max_in_flight or each.max_in_flight) for each in found]
+    replicas = []
+    for transport, outcome in zip(transports, outcomes, strict=True):
+        if isinstance(outcome, Served):
+            _check_alike(first, outcome)
+            replicas.append(Replica(outcome.client, max_in_flight or outcome.max_in_flight))
+        else:
+            log.warning("starting without a server, until it answers", reason=str(outcome))
+            replicas.append(_absent(transport, first.client.model, take_in))
     lengths = [context_tokens, *(each.context_tokens for each in found)]
     max_choices = min(each.client.abilities.max_choices for each in found)
-    return Model(
-        name,
+    model = Model(
+        first.client.model,
         ReplicaPool(replicas, patience),
         min(filter(None, lengths), default=UNKNOWN_CONTEXT),
         first.task,
         first.quantize,
         replace(first.client.abilities, max_choices=max_choices),
     )
+    return model
+
+
+class _AbsentClient:
+    """Stands for a server that is yet to be seen. `verify`, which is called first, replaces it."""
+
+    verify: Callable[[], Awaitable[None]]
+
+    def __init__(self, transport: Transport, model: str) -> None:
+        self.transport = transport
+        self.model = model
+        self.usage = Usage()
+
+
+def _absent(
+    transport: Transport, model: str, take_in: Callable[[Replica[Speaker]], Awaitable[None]]
+) -> Replica[Speaker]:
+    client = _AbsentClient(transport, model)
+    replica = Replica(cast(Speaker, client))
+    client.verify = partial(take_in, replica)
+    replica.is_up, replica.is_doubted = False, True
+    return replica
 
 
 def _check_alike(first: Served, other: Served) -> None:

@@ -6,10 +6,11 @@ from typing import TypeVar, cast, get_args
 
 from loomwork.clients.abilities import Dialect
 from loomwork.clients.client import Speaker
-from loomwork.clients.errors import JobError, Refused
+from loomwork.clients.errors import JobError, Refused, ServerError
 from loomwork.clients.http import Transport
 from loomwork.clients.listing import Card, list_models, not_served
 from loomwork.clients.llama_cpp import LlamaCppClient, Props
+from loomwork.clients.log import log
 from loomwork.clients.openai_endpoint import Endpoint
 from loomwork.clients.openai_probe import probe
 from loomwork.clients.openai_style import OpenAiClient
@@ -57,7 +58,7 @@ class _Discovery:
         try:
             self._listing = await self._ask(lambda: list_models(self._transport, self._api_path))
         except LACKS as error:
-            if dialect in ("vllm", "llama.cpp"):
+            if dialect in ("vllm", "llama.cpp") or isinstance(error, ServerError):
                 raise
             if name is None:
                 raise Refused(f"{error}. If it lists no models, name one with --model") from None
@@ -72,8 +73,10 @@ class _Discovery:
                 return await self._llama_cpp(card)
             if not dialect and self._own_length(card):
                 return await self._vllm(card)
-        except LACKS:
-            pass
+        except ServerError:
+            raise  # a passing fault must not settle a whole run for less
+        except LACKS as error:
+            log.info("using only the OpenAI routes of a server", reason=str(error))
         return await self._openai(card, dialect)
 
     def _card(self, name: str | None) -> Card:
@@ -83,13 +86,17 @@ class _Discovery:
         if name in cards:
             return cards[name]
         # A service has aliases that it does not list. A server of one model may ignore the name.
-        if name is None or len(cards) == 1 or self._own_length(Card(name)):
+        if name is None or len(cards) == 1 or self._lists_all_it_serves():
             raise not_served(self._transport.url, name, self._listing)
         return Card(name)
 
+    def _lists_all_it_serves(self) -> bool:
+        return bool(self._listing) and all(map(self._own_length, self._listing))
+
     def _own_length(self, card: Card) -> int | None:
-        """vLLM gives no length for a LoRA adapter, which has that of the model beside it."""
-        return next((c.max_model_len for c in (card, *self._listing) if c.max_model_len), None)
+        """vLLM gives no length for a LoRA adapter, which has that of its parent."""
+        parents = [other for other in self._listing if other.id == card.parent]
+        return next((c.max_model_len for c in (card, *parents) if c.max_model_len), None)
 
     async def _vllm(self, card: Card) -> Served:
         client = VllmClient(self._transport, card.id)
@@ -110,8 +117,10 @@ class _Discovery:
             path = self._api_path + _ROUTES[is_chat]
             endpoint = Endpoint(self._transport, card.id, usage, path, is_chat)
             try:
-                await probe(endpoint, self._prober)
+                await probe(endpoint, self._prober, is_trusted=dialect is not None)
                 endpoints.append(endpoint)
+            except ServerError as error:
+                raise Refused(f"{error}. If it lacks that route, set `dialect`") from None
             except LACKS as error:
                 by_reason.setdefault(str(error).replace(path, ""), str(error))
         is_listed = card in self._listing

@@ -13,6 +13,10 @@ class Refused(JobError):
     """A server will not take our key, or lacks the route or the model."""
 
 
+class Unreachable(JobError):
+    """A server does not answer at the start of a run."""
+
+
 class RunStopped(LoomworkError):
     """The run cannot go on for now. The same command resumes it."""
 
@@ -39,3 +43,7 @@ class Overloaded(ServerDown):
 
 class BadReply(LoomworkError):
     """A server answered with something unusable. The replica pool retries."""
+
+
+class ServerError(BadReply):
+    """A server says that it has failed, which need not mean that it lacks what was asked for."""

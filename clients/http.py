@@ -1,9 +1,10 @@
 """The transport: one JSON exchange with one server, with failures translated into our errors."""
 
 import re
+import resource
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -19,6 +20,7 @@ T = TypeVar("T")
 Body: TypeAlias = msgspec.Struct | dict[str, Any]
 
 _MAX_ERROR_CHARS = 400
+_WANTED_OPEN_FILES = 2**16
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,9 +38,20 @@ def open_session() -> aiohttp.ClientSession:
     # The scheduler bounds the requests in flight, and the pool times them. vLLM closes a
     # connection after five idle seconds, so ours must be dropped sooner.
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+        connector=aiohttp.TCPConnector(limit=_max_connections(), keepalive_timeout=4),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
     )
+
+
+def _max_connections() -> int:
+    """A fleet needs more sockets than the usual soft limit, and the run folder needs files too."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return 0
+    wanted = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_OPEN_FILES)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4
 
 
 class Transport:

@@ -17,6 +17,7 @@ class Card(Struct):
 
     id: str
     owned_by: object = None
+    parent: object = None
     max_model_len: int | None = None
     context_length: object = None
     context_window: object = None

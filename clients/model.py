@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from loomwork.clients.abilities import VLLM, Abilities
 from loomwork.clients.client import Client, Speaker, Tokenizing
 from loomwork.clients.errors import BadReply, JobError, RequestRejected
-from loomwork.clients.pool import ReplicaPool
+from loomwork.clients.pool import Pin, ReplicaPool
 from loomwork.clients.replica import Replica
 from loomwork.clients.requests import (
     Dialogue,
@@ -51,22 +51,24 @@ class Model:
         self.pool = pool
 
     async def sample(
-        self, prompts: Sequence[Prompt], sampling: Sampling, replica: int | None = None
+        self, prompts: Sequence[Prompt], sampling: Sampling, pin: Pin | None = None
     ) -> list[list[Sample]]:
         return await self.pool.call(
-            lambda client: client.sample(prompts, sampling), replica, _canary(sampling, prompts[0])
+            lambda client: client.sample(prompts, sampling), pin, _canary(sampling, prompts[0])
         )
 
     async def read(
-        self, prompts: Sequence[Prompt], readout: Readout, replica: int | None = None
+        self, prompts: Sequence[Prompt], readout: Readout, pin: Pin | None = None
     ) -> list[Reading]:
         return await self.pool.call(
-            lambda client: client.read(prompts, readout), replica, _canary(readout, prompts[0])
+            lambda client: client.read(prompts, readout), pin, _canary(readout, prompts[0])
         )
 
     def stream(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Choice]:
-        """From the first replica, and never retried, since its pieces have been seen."""
-        return self.pool.replicas[0].client.stream(prompt, sampling)
+        """Never retried, since its pieces have been seen."""
+        return next(each for each in self.pool.replicas if each.is_up).client.stream(
+            prompt, sampling
+        )
 
     async def check(self, kind: Sampling | Readout, chat: bool = False) -> None:
         """Refuse the job now if a replica cannot serve such requests, before every row fails."""
@@ -81,7 +83,7 @@ class Model:
                 if not attempts_left:
                     raise JobError(f"a server for {self.name} cannot do this job: {fault}")
 
-        await gather(check_replica(each.client) for each in self.pool.replicas)
+        await gather(check_replica(each.client) for each in self.pool.replicas if each.is_up)
 
 
 def _canary(kind: Sampling | Readout, like: Prompt) -> _Send:

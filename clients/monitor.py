@@ -1,12 +1,13 @@
 """Watches a replica: reads its metrics, notices when it is stuck, and tries it while it is down."""
 
 import asyncio
+import itertools
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from loomwork.clients.errors import JobError, LoomworkError, RunStopped
+from loomwork.clients.errors import LoomworkError
 from loomwork.clients.log import log
 from loomwork.clients.pool import ReplicaPool
 from loomwork.clients.replica import Replica, now
@@ -18,6 +19,7 @@ _TICK_SECONDS = 1.0
 _TICKS_PER_REPORT = 5
 _REPORT_TIMEOUT_SECONDS = 5.0
 _MAX_FIRST_TRIES = 3
+_STALL_FACTOR = 3
 # A counter falls when a server restarts. If it often does, the URL is a load balancer's, and a
 # page tells of only one of the servers behind it.
 _MAX_FALLS = 3
@@ -47,7 +49,7 @@ class Monitor:
         falls: deque[float] = deque(maxlen=_MAX_FALLS)
         num_tries = 0
         while replica.report or num_tries < _MAX_FIRST_TRIES:
-            num_tries += 1
+            num_tries += replica.is_up
             if report := await self._read_report():
                 before = replica.report.num_generated_tokens if replica.report else 0
                 if report.num_generated_tokens < before:
@@ -79,7 +81,7 @@ class Monitor:
     async def _check_for_stall(self) -> None:
         pool, replica = self._pool, self._replica
         # Longer each time, so that work which is merely slow gets done somewhere.
-        seconds = pool.patience.quiet_seconds * 2**replica.num_stalls
+        seconds = self._stall_seconds * 2**replica.num_stalls
         if replica.silent_seconds < seconds or not pool.can_spare(replica):
             return
         if await pool.answers(replica, pool.canary or _verify, seconds / 3):
@@ -90,25 +92,23 @@ class Monitor:
 
     async def _await_recovery(self) -> None:
         pool, replica = self._pool, self._replica
-        num_tries = 0
-        while not replica.is_up:
+        for num_tries in itertools.count():
             self._on_change()
-            if (
-                replica.silent_seconds >= pool.patience.quiet_seconds
-                and now() >= replica.rest_until
-            ):
+            is_resting = now() < replica.rest_until
+            if replica.silent_seconds >= self._stall_seconds and not is_resting:
                 replica.end_attempts()
             await asyncio.sleep(pool.patience.delay(num_tries))
-            num_tries += 1
-            if now() < replica.rest_until:
-                continue
-            # Another model, a refused key or an empty account here need not end the others' run.
-            with suppress(JobError, RunStopped):
-                replica.is_up = await pool.answers(
-                    replica, pool.canary or _verify, pool.patience.quiet_seconds
-                )
-        replica.num_overloads = 0
+            if now() >= replica.rest_until:
+                if await pool.answers(replica, pool.canary or _verify):
+                    break
+                replica.window.on_outage()
+        replica.is_up, replica.num_overloads = True, 0
         log.info("a server is back", url=self._url)
+
+    @property
+    def _stall_seconds(self) -> float:
+        """A server whose every slot is busy answers nothing either, until a response ends."""
+        return max(self._pool.patience.quiet_seconds, _STALL_FACTOR * self._pool.longest_seconds)
 
 
 async def _verify(client: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from loomwork.clients.abilities import EXTENSIONS, Judging, Route
 from loomwork.clients.errors import BadReply
 from loomwork.clients.http import Transport
-from loomwork.clients.openai_wire import Reply
+from loomwork.clients.openai_wire import Counts, Reply
 from loomwork.clients.requests import Dialogue, Prompt, Sampling, Usage, estimate_tokens
 from loomwork.clients.wire import MAX_STOP_STRINGS
 
@@ -26,6 +26,7 @@ class Endpoint:
     fields: set[str] = field(default_factory=set)
     lifts_top_k: bool = False  # top_k = -1 overrides a limit in the model's own configuration
     num_top_tokens: int = 0
+    max_choices: int = 1
 
     @property
     def route(self) -> Route:
@@ -58,11 +59,18 @@ class Endpoint:
 
     async def complete(self, prompt: Prompt, max_tokens: int, fields: dict[str, Any]) -> Reply:
         reply = await self.transport.call(self.path, self.body(prompt, max_tokens, fields), Reply)
-        counts, choices = reply.usage, reply.choices
-        # Estimated where a server counts nothing, so that a spending cap still holds.
-        self.usage.prompt_tokens += (counts and counts.prompt_tokens) or estimate_tokens(prompt)
-        self.usage.generated_tokens += (counts and counts.completion_tokens) or sum(
-            estimate_tokens(choice.content) for choice in choices
+        counts, choices = reply.usage or Counts(), reply.choices
+        # A spending cap must hold where a server counts nothing, one choice only, or its thinking
+        # in the total alone.
+        prompt_tokens = counts.prompt_tokens or estimate_tokens(prompt)
+        counted = max(counts.completion_tokens or 0, (counts.total_tokens or 0) - prompt_tokens)
+        seen = sum(
+            max_tokens if choice.finish_reason == "length" else len(choice.token_logprobs)
+            for choice in choices
+        )
+        self.usage.prompt_tokens += prompt_tokens
+        self.usage.generated_tokens += max(
+            seen, counted or sum(estimate_tokens(choice.content) for choice in choices)
         )
         if not choices or any(
             choice.finish_reason in _UNFINISHED

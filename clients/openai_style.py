@@ -23,9 +23,6 @@ from loomwork.clients.requests import (
 from loomwork.clients.tasks import gather
 from loomwork.clients.top_logprobs import reading_from
 
-# Services that take `n` cap it without saying where, so it is kept low.
-_MAX_CHOICES = 8
-
 
 class OpenAiClient:
     """`endpoints` are one or both routes of a model. It is listed under `listed_at`, if at all."""
@@ -38,7 +35,7 @@ class OpenAiClient:
         routes = {endpoint.is_chat: endpoint.route for endpoint in endpoints}
         text, dialogue = routes.get(False), routes.get(True)
         dialect: Dialect = "openai" if text and dialogue else "completions" if text else "chat"
-        max_choices = _MAX_CHOICES if all("n" in e.fields for e in endpoints) else 1
+        max_choices = min(endpoint.max_choices for endpoint in endpoints)
         self.abilities = Abilities(dialect, text, dialogue, max_choices=max_choices)
 
     async def verify(self) -> None:
@@ -91,6 +88,11 @@ class OpenAiClient:
         reply = await endpoint.complete(prompt, 1, fields)
         if (choice := reply.choices[0]).is_refused:
             raise self._refusal()
+        if choice.has_lost_a_top_token:
+            raise RequestRejected(
+                f"{self.transport.url} merges tokens that are spelt alike in its top "
+                'log-probabilities, so scores would be wrong. Set scorer.method = "votes"'
+            )
         num_prompt_tokens = (reply.usage and reply.usage.prompt_tokens) or estimate_tokens(prompt)
         top = choice.first_top_logprobs
         return reading_from(self.transport.url, top, readout, num_prompt_tokens)

@@ -2,6 +2,10 @@
 
 from msgspec import Struct
 
+from loomwork.clients.wire import is_logprob
+
+_SAME_LOGPROB = 0.1
+
 
 class Token(Struct):
     token: str
@@ -53,12 +57,25 @@ class Choice(Struct):
             return [(each.token, each.logprob) for each in listed.content[0].top_logprobs or []]
         return list((listed.top_logprobs[0] or {}).items()) if listed.top_logprobs else []
 
+    @property
+    def has_lost_a_top_token(self) -> bool:
+        """The token that was drawn is likely enough to be listed, and its value is not there.
 
-class Usage(Struct):
+        A list that is keyed by text keeps only one of two tokens that are spelt alike.
+        """
+        values = [value for _, value in self.first_top_logprobs if is_logprob(value)]
+        own = next(iter(self.token_logprobs), None)
+        if own is None or not values or own <= min(values):
+            return False
+        return all(abs(own - value) > _SAME_LOGPROB for value in values)
+
+
+class Counts(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
 
 
 class Reply(Struct):
     choices: list[Choice]
-    usage: Usage | None = None
+    usage: Counts | None = None

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from loomwork.clients.client import Client
-from loomwork.clients.errors import BadReply, Overloaded, RequestRejected, RunStopped, ServerDown
+from loomwork.clients.errors import (
+    JobError,
+    LoomworkError,
+    Overloaded,
+    RequestRejected,
+    RunStopped,
+    ServerDown,
+)
 from loomwork.clients.log import log
 from loomwork.clients.replica import Replica, now
 
@@ -18,6 +25,7 @@ Call = Callable[[C], Awaitable[T]]
 
 # A request is blamed after this many bad replies from a server that answers others well.
 _MAX_STRIKES = 6
+_STRIKES_TO_DISPLACE = 2
 _MAX_OVERLOADS = 5
 _WARNING_INTERVAL_SECONDS = 30.0
 
@@ -39,8 +47,21 @@ class Patience:
         return min(doubled, self.max_delay_seconds) * random.uniform(0.5, 1)
 
 
+@dataclass
+class Pin:
+    """Names the replica for a request, and carries what the request brings from earlier ones."""
+
+    replica: int
+    num_timeouts: int = 0  # each doubles the next: an honest but long request must get through
+    has_recourse: bool = False  # the caller could split the request, or take it elsewhere
+
+
 class Displaced(Exception):
     """The replica that was named cannot take the request now. The caller places it again."""
+
+
+class Unwelcome(Exception):
+    """The replica that was named answers others, and keeps failing this request."""
 
 
 class ReplicaPool(Generic[C]):
@@ -50,60 +71,61 @@ class ReplicaPool(Generic[C]):
         self.replicas = replicas
         self.patience = patience
         self.canary: Call[C, object] | None = None  # of the last call to a named replica
+        self.longest_seconds = 0.0  # that any answer has taken
         self._turns = itertools.cycle(replicas)
         self._failing_since: float | None = None
         self._next_warning = 0.0
 
     async def call(
-        self, send: Call[C, T], replica: int | None = None, canary: Call[C, object] | None = None
+        self, send: Call[C, T], pin: Pin | None = None, canary: Call[C, object] | None = None
     ) -> T:
         """Call a replica, or any if none is named, until it answers or patience runs out.
 
         A fault is the server's, and fails no row, unless `canary` (a trivial request of the same
         kind) succeeds while this request is refused or keeps getting bad replies.
         """
-        if replica is not None:
+        if pin:
             self.canary = canary
-        timeout, num_faults, strikes = self.patience.timeout_seconds, 0, 0
+        record, num_faults, strikes = pin or Pin(0), 0, 0
         while True:
-            chosen = self._any_replica() if replica is None else self.replicas[replica]
-            await chosen.rested()
-            num_cuts = chosen.window.num_cuts
+            replica = self.replicas[pin.replica] if pin else self._any_replica()
+            await replica.rested()
+            num_cuts = replica.window.num_cuts
+            timeout = self.patience.timeout_seconds * 2**record.num_timeouts
             try:
-                return await self._attempt(chosen, send, timeout)
+                return await self._attempt(replica, send, timeout)
             except Overloaded as error:
-                self._rest(chosen, num_cuts, error)
-                if replica is None:
+                self._rest(replica, num_cuts, error)
+                if not pin:
                     continue
-                if chosen.is_up:
-                    await chosen.rested()
+                if replica.is_up:
+                    await replica.rested()
                 raise Displaced from None  # to be sent again under the smaller window
             except TimeoutError:
-                fault = f"{chosen.client.transport.url} gave no reply within {timeout:g} s"
-                is_well = False
-                timeout *= 2  # an honest but long request must get through in the end
+                record.num_timeouts += 1
+                fault = f"{replica.client.transport.url} gave no reply within {timeout:g} s"
+                is_well = self.can_spare(replica) and await self.answers(replica, canary)
             except ServerDown as error:
-                chosen.is_doubted = True
-                fault = str(error)
-                is_well = self.can_spare(chosen) and await self.answers(
-                    chosen, canary, self.patience.quiet_seconds
-                )
-            except (RequestRejected, BadReply) as error:
-                fault = str(error)
-                is_well = await self.answers(chosen, canary, self.patience.timeout_seconds)
-                if isinstance(error, RequestRejected) and (is_well or canary is None):
-                    raise
-                if (strikes := strikes + is_well) == _MAX_STRIKES:
+                fault, replica.is_doubted = str(error), True
+                is_worth_asking = self.can_spare(replica) or record.has_recourse
+                is_well = is_worth_asking and await self.answers(replica, canary)
+                if is_well and (strikes := strikes + 1) >= _STRIKES_TO_DISPLACE:
+                    replica.window.on_overload(num_cuts)  # as when a gateway tires of waiting
+            except LoomworkError as error:
+                fault, is_well = str(error), await self._is_only_this_one(replica, canary, error)
+                if is_well and (strikes := strikes + 1) >= _MAX_STRIKES:
                     raise RequestRejected(fault) from error
+            if record.has_recourse and strikes >= _STRIKES_TO_DISPLACE:
+                raise Unwelcome
             if not is_well:
-                self.set_aside(chosen, fault)
-            if chosen.is_up:
+                self.set_aside(replica, fault)
+            if replica.is_up:
                 self._bear(fault)
                 await asyncio.sleep(self.patience.delay(num_faults))
                 num_faults += 1
                 if not is_well:
-                    self.set_aside(chosen, fault)  # another may have come back meanwhile
-            if replica is not None and not chosen.is_up:
+                    self.set_aside(replica, fault)  # another may have come back meanwhile
+            if pin and not replica.is_up:
                 raise Displaced
 
     def can_spare(self, replica: Replica[C]) -> bool:
@@ -117,23 +139,40 @@ class ReplicaPool(Generic[C]):
             log.warning("moving work off a server", reason=reason)
 
     async def answers(
-        self, replica: Replica[C], canary: Call[C, object] | None, timeout_seconds: float
+        self, replica: Replica[C], canary: Call[C, object] | None, timeout_seconds: float = 0
     ) -> bool:
         if canary is None:
             return False
         try:
-            async with replica.attempt(timeout_seconds):
+            async with replica.attempt(timeout_seconds or self.patience.quiet_seconds):
                 await _verify(replica)
                 await canary(replica.client)
-        except (TimeoutError, ServerDown, BadReply, RequestRejected):
+        except (TimeoutError, LoomworkError):
             return False
         return True
 
+    async def _is_only_this_one(
+        self, replica: Replica[C], canary: Call[C, object] | None, error: LoomworkError
+    ) -> bool:
+        """Whether the replica answers other requests. Raises `error` if a retry cannot help."""
+        is_well = not isinstance(error, RunStopped) and await self.answers(
+            replica, canary, self.patience.timeout_seconds
+        )
+        if isinstance(error, RequestRejected) and (is_well or canary is None):
+            raise error
+        # A refused key, a lost model or an empty account ends a run only on its last replica.
+        is_last = replica.is_up and not self.can_spare(replica)
+        if isinstance(error, JobError | RunStopped) and not is_well and is_last:
+            raise error
+        return is_well
+
     async def _attempt(self, replica: Replica[C], send: Call[C, T], timeout_seconds: float) -> T:
+        start = now()
         async with replica.attempt(timeout_seconds):
             await _verify(replica)
             reply = await send(replica.client)
         self._failing_since = None
+        self.longest_seconds = max(self.longest_seconds, now() - start)
         return reply
 
     def _any_replica(self) -> Replica[C]:

@@ -10,7 +10,7 @@ from loomwork.clients.client import Client
 from loomwork.clients.report import Report
 from loomwork.clients.window import Window
 
-C = TypeVar("C", bound=Client, covariant=True)
+C = TypeVar("C", bound=Client)
 
 # A request to a server that is visibly working waits this many time-outs, in case it was lost.
 _MAX_TIMEOUTS_WHILE_WORKING = 12

@@ -8,12 +8,12 @@ from typing import TypeVar
 
 from loomwork.clients.errors import (
     BadReply,
-    JobError,
     Overloaded,
     Refused,
     RequestRejected,
     RunStopped,
     ServerDown,
+    Unreachable,
 )
 from loomwork.clients.log import log
 
@@ -36,7 +36,7 @@ class Prober:
     outage_seconds: float
 
     async def ask(self, send: Callable[[], Awaitable[T]]) -> T:
-        """A server that is busy is waited for. One that stays unreachable is a JobError."""
+        """A server that is busy is waited for. One that stays unreachable is given up on."""
         for attempts_left in reversed(range(START_ATTEMPTS)):
             try:
                 return await self._when_free(send)
@@ -48,7 +48,7 @@ class Prober:
                 if not attempts_left:
                     raise
             await asyncio.sleep(_DELAY_SECONDS if attempts_left else 0)
-        raise JobError(f"cannot use the server: {fault}")
+        raise Unreachable(f"cannot use the server: {fault}")
 
     async def _when_free(self, send: Callable[[], Awaitable[T]]) -> T:
         seconds_left = min(max(self.outage_seconds, _MIN_BUSY_SECONDS), _MAX_BUSY_SECONDS)

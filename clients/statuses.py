@@ -14,11 +14,13 @@ from loomwork.clients.errors import (
     RequestRejected,
     RunStopped,
     ServerDown,
+    ServerError,
 )
 
 
 def failure(message: str, status: int, content: bytes, headers: Mapping[str, str]) -> LoomworkError:
-    if status in (400, 413, 422):
+    # OpenAI's 429 for one request that is above a whole minute's allowance: waiting cannot help.
+    if status in (400, 413, 422) or (status == 429 and b"Request too large" in content):
         return RequestRejected(message)
     if status == 402 or (status == 429 and b"insufficient_quota" in content):
         return RunStopped(message)
@@ -27,9 +29,11 @@ def failure(message: str, status: int, content: bytes, headers: Mapping[str, str
     if status in (408, 502, 504):
         return ServerDown(message)
     if status in (401, 403):
-        hint = "Put its key in LOOMWORK_API_KEY, or set `api_key_env` or `api_key_file`"
+        hint = "Set `api_key_env` or `api_key_file`. LOOMWORK_API_KEY is for a job's first server"
         return Refused(f"{message}. {hint}")
-    return Refused(message) if status < 500 else BadReply(message)
+    if status < 500:
+        return Refused(message)
+    return BadReply(message) if status == 501 else ServerError(message)
 
 
 def retry_after_seconds(headers: Mapping[str, str]) -> float:

@@ -32,6 +32,8 @@ class Window:
         self._climb = Climb()
         self._num_wary_windows = 0
         self._num_answered = 0
+        self._limit_before_cuts: float | None = None  # until the next reply
+        self._was_out = False
 
     @property
     def wants_report(self) -> bool:
@@ -63,11 +65,21 @@ class Window:
     def on_overload(self, num_cuts_when_sent: int) -> None:
         if num_cuts_when_sent == self.num_cuts:
             self.num_cuts += 1
+            self._was_out |= self.limit == 1
+            self._limit_before_cuts = self._limit_before_cuts or self.limit
             self._num_wary_windows, self._num_answered = _WINDOWS_TO_FORGET, 0
             self._climb = Climb()
             self._set(min(self.limit, self.num_in_flight or self.limit) * _CUT)
 
+    def on_outage(self) -> None:
+        """The server refuses even the least work, so its refusals have said nothing of the load."""
+        self._was_out = True
+
     def on_reply(self, num_sequences: int, num_tokens: int, now: float) -> None:
+        if self._was_out and self._limit_before_cuts:
+            self._num_wary_windows = 0
+            self._set(self._limit_before_cuts)
+        self._was_out, self._limit_before_cuts = False, None
         if self._num_wary_windows or self._fixed_limit:
             self._creep(num_sequences)
         elif not self._queues and self._climb.add(self.limit, num_sequences, num_tokens, now):

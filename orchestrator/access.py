@@ -19,9 +19,14 @@ from loomwork.orchestrator.settings.models import API_KEY_VARIABLE, VARIABLE, Mo
 from loomwork.orchestrator.settings.section import Chat
 
 
-async def reach(role: ModelSettings, session: aiohttp.ClientSession, own_urls: list[str]) -> Model:
+async def reach(
+    role: ModelSettings,
+    session: aiohttp.ClientSession,
+    own_urls: list[str],
+    has_default_key: bool = False,
+) -> Model:
     """Connect to the role's `servers`, or else to those that the run has started for it."""
-    transports = _transports(role, session) if role.servers else []
+    transports = _transports(role, session, has_default_key) if role.servers else []
     transports += [Transport(session, url) for url in own_urls]
     patience = Patience(role.timeout_seconds, role.outage_seconds)
     dialect = None if role.dialect == "auto" else role.dialect
@@ -52,7 +57,9 @@ def api_key(variable: str = API_KEY_VARIABLE) -> str:
     return key
 
 
-def _transports(role: ModelSettings, session: aiohttp.ClientSession) -> list[Transport]:
+def _transports(
+    role: ModelSettings, session: aiohttp.ClientSession, has_default_key: bool
+) -> list[Transport]:
     secrets = []
 
     def look_up(match: re.Match[str]) -> str:
@@ -63,7 +70,8 @@ def _transports(role: ModelSettings, session: aiohttp.ClientSession) -> list[Tra
 
     headers = {name: VARIABLE.sub(look_up, value) for name, value in role.headers.items()}
     key_file = _KeyFile(role.api_key_file) if role.api_key_file else None
-    key = key_file.key if key_file else api_key(role.api_key_env)
+    variable = role.api_key_env or (API_KEY_VARIABLE if has_default_key else None)
+    key = key_file.key if key_file else api_key(variable) if variable else ""
     access = Access(headers, tuple(secrets), key_file.reread if key_file else None, _tls(role))
     return [
         Transport(session, url, key, replace(access, proxy=proxy_for(url))) for url in role.servers

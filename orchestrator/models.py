@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from loomwork.clients.errors import JobError
 from loomwork.clients.http import open_session
@@ -33,9 +34,7 @@ def shares_generator(scorer: ModelSettings) -> bool:
 
 
 def as_served(settings: S, model: Model) -> S:
-    """As the run folder stores them: without `launch`, whose words may hold secrets."""
-    served = {"model": model.name, "quantize": model.quantize, "launch": None}
-    return settings.model_copy(update=served)
+    return settings.model_copy(update={"model": model.name, "quantize": model.quantize})
 
 
 async def with_default_model(job: Job, provider: LocalProvider) -> Job:
@@ -59,6 +58,7 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
     owners = {name: firsts.setdefault(_identity(role), name) for name, role in roles.items()}
     distinct = {name: roles[name] for name in firsts.values()}
     for name, role in roles.items():
+        _check_same_access(name, role, owners[name], roles[owners[name]])
         if role.launch and (role.quantize or role.device_map):
             raise JobError(
                 f"{name}: quantize and device_map are for the local process; "
@@ -71,8 +71,10 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
     )
     async with open_session() as session:
         # Remote servers first: a wrong URL shows in a moment, and a model loads for a while.
+        remote = {name: role for name, role in distinct.items() if role.servers}
         models = {
-            name: await reach(role, session, []) for name, role in distinct.items() if role.servers
+            name: await reach(role, session, [], _has_default_key(role, remote.values()))
+            for name, role in remote.items()
         }
         async with provider.start(order, log_file) as started:
             for name, role in distinct.items():
@@ -93,6 +95,22 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
                 },
                 {models[name]: role for name, role in distinct.items()},
             )
+
+
+def _check_same_access(name: str, role: ModelSettings, owner: str, first: ModelSettings) -> None:
+    for setting in sorted(ModelSettings.model_fields.keys() - LoadSettings.model_fields.keys()):
+        default = ModelSettings.model_fields[setting].default
+        if getattr(role, setting) not in (default, getattr(first, setting)):
+            raise JobError(f"{name} has the model and servers of {owner}, so set {setting} there")
+
+
+def _has_default_key(role: ModelSettings, remote_roles: Iterable[ModelSettings]) -> bool:
+    """One provider's key must not go to another, so it is for the first role's hosts alone."""
+    own, first = (
+        {urlsplit(url).hostname for url in each.servers}
+        for each in (role, next(iter(remote_roles)))
+    )
+    return own <= first
 
 
 def _identity(role: ModelSettings) -> object:

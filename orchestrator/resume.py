@@ -8,9 +8,9 @@ from loomwork.orchestrator.models import shares_generator
 from loomwork.orchestrator.settings.models import ModelSettings
 
 # These say how a model is reached, and nothing about what it is asked.
-_MAY_CHANGE = ModelSettings.model_fields.keys() - {"model", "quantize"}
+_MAY_CHANGE = ModelSettings.model_fields.keys() - {"model", "quantize", "context_tokens"}
 # A Python scorer is known by its source and its name, wherever the file now is.
-_MAY_CHANGE |= {"function", "workers", "concurrency"}
+_MAY_CHANGE |= {"function", "workers", "concurrency", "gpus"}
 _UNSET: dict[str, str | None] = dict.fromkeys(["model", "quantize", "top_k", "source_hash"])
 _UNSET |= dict.fromkeys(["chat", "method"], "auto")
 

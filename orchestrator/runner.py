@@ -16,6 +16,7 @@ from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Diverged
 from loomwork.orchestrator.models import (
     LocalProvider,
+    Models,
     open_models,
     with_default_model,
 )
@@ -28,6 +29,7 @@ from loomwork.orchestrator.shards import Shard
 from loomwork.orchestrator.spending import Spending, check_limits
 from loomwork.orchestrator.store import RunStore, layout, open_store
 
+_IDLE_SEARCHES_PER_REPLICA = 32
 _MAX_UNSAVED_ROWS = 1024
 
 
@@ -60,7 +62,8 @@ async def run_job(
         async with open_models(job, provider, folder / layout.MODEL_LOG) as models:
             spending = progress.spending = Spending(job.limits, models.roles, store.spent)
             store.keep_recording(spending.totals)
-            scheduler = progress.scheduler = Scheduler(list(models.roles), spending)
+            scheduler = Scheduler(list(models.roles), _max_idle(job, models), spending)
+            progress.scheduler = scheduler
             async with background(scheduler.run()):
                 searcher = await prepare(job, models, scheduler, progress, on_event)
                 if store.job:
@@ -71,6 +74,13 @@ async def run_job(
                 await searches.run(itertools.chain([first], pending))
     if progress.statuses.total() < (progress.total_rows or 0):
         raise JobError("the input became shorter during the run; restore it, and resume")
+
+
+def _max_idle(job: Job, models: Models) -> int:
+    """Enough to refill the servers at once, and to keep the Python scorers busy."""
+    num_replicas = max(len(model.pool.replicas) for model in models.roles)
+    num_calls = sum(s.workers * s.concurrency for s in job.scorer if s.kind == "python")
+    return _IDLE_SEARCHES_PER_REPLICA * num_replicas + num_calls // job.search.n_expand
 
 
 class _Rows:

@@ -13,6 +13,8 @@ from loomwork.orchestrator.settings.models import ModelSettings
 from loomwork.orchestrator.settings.operation import LimitSettings
 
 _TOKENS_PER_PRICE = 1_000_000
+# Estimates err. Up to this far over a cap, the replies on their way are still waited for.
+_MAX_OVERRUN = 1.05
 # Before a stop, for the last replies to reach the journal and the last rows to end.
 _SETTLING_SECONDS = 0.2
 
@@ -58,13 +60,20 @@ class Spending:
             old = totals.get(model.name) or Spent()
             cost = old.cost
             if cost is None and role.is_priced:
-                cost = _price(role, old.prompt_tokens, old.generated_tokens)
+                earlier = self._before.get(model.name) or Spent()
+                cost = _price(role, earlier.prompt_tokens, earlier.generated_tokens)
             if cost is not None:
                 cost += _price(role, prompt_tokens, generated_tokens)
             totals[model.name] = Spent(
                 old.prompt_tokens + prompt_tokens, old.generated_tokens + generated_tokens, cost
             )
         return totals
+
+    def check(self) -> None:
+        """Retries need no allowance, and a server may charge for replies that are of no use."""
+        tokens, cost = _sums(totals := self.totals())
+        if cap := _broken_cap(self._limits, tokens / _MAX_OVERRUN, cost / _MAX_OVERRUN):
+            raise _stopped(cap, totals)
 
     @asynccontextmanager
     async def allowance(
@@ -116,7 +125,7 @@ def _sums(totals: Mapping[str, Spent]) -> tuple[int, float]:
     return tokens, sum(each.cost or 0 for each in totals.values())
 
 
-def _broken_cap(limits: LimitSettings, tokens: int, cost: float) -> str | None:
+def _broken_cap(limits: LimitSettings, tokens: float, cost: float) -> str | None:
     if limits.tokens and tokens > limits.tokens:
         return f"limits.tokens ({limits.tokens:,})"
     if limits.cost and cost > limits.cost:

@@ -18,9 +18,13 @@ class TextStepper(Stepper):
         assert prompt is not None
         sent = prompt + before if isinstance(prompt, str) else prompt
         samples = await sample_in_parts(self._ticket, self._model, sent, sampling)
-        if steps := [self._step(parent, before, s) for s in samples if s.finish != "refused"]:
-            return steps
-        raise RowError(f"{self._model.name} refused to answer, or a content filter stopped it")
+        if not (samples := [sample for sample in samples if sample.finish != "refused"]):
+            raise RowError(f"{self._model.name} refused to answer, or a content filter stopped it")
+        if not isinstance(prompt, str):  # a model that reasons may spend every token unseen
+            samples = [sample for sample in samples if sample.text or sample.finish != "length"]
+        if not samples:
+            raise RowError(f"{self._model.name} had not begun its answer at generator.max_tokens")
+        return [self._step(parent, before, sample) for sample in samples]
 
     def _step(self, parent: Node, before: str, sample: Sample) -> Step:
         assert sample.finish != "refused"

@@ -17,7 +17,7 @@ from loomwork.servers.fleet.gpus import deal_gpus
 from loomwork.servers.fleet.process import python_module
 from loomwork.servers.fleet.programs import local_processes, vllm_replicas
 from loomwork.servers.fleet.scorer_pool import ScorerPool
-from loomwork.servers.fleet.site import Site, Slot, ThisMachine
+from loomwork.servers.fleet.site import Site, Slot, Team, ThisMachine
 from loomwork.servers.fleet.supervisor import running, server_keeper
 from loomwork.servers.serve import require_local_extra
 
@@ -65,9 +65,11 @@ class Launcher:
             log.info("loading a scorer", function=source.settings.function)
             pool = ScorerPool(source)
             started.functions[number] = pool.score
+            team, gpus = Team(source.settings.workers), source.settings.gpus
             for i in range(source.settings.workers):
                 name, file = f"worker {i} of scorer.{number}", f"scorer.{number} {i}"
-                workers.append((pool, Slot(name, process_log(log_file, file), is_server=False)))
+                slot = Slot(name, process_log(log_file, file), gpus, is_server=False, team=team)
+                workers.append((pool, slot))
 
         async with AsyncExitStack() as stack:
             slots = [slot for _, slot, _ in servers] + [slot for _, slot in workers]

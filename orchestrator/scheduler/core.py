@@ -16,7 +16,7 @@ from typing import Any
 from loomwork.clients.errors import RequestRejected
 from loomwork.clients.model import Model
 from loomwork.clients.monitor import Monitor
-from loomwork.clients.pool import Displaced
+from loomwork.clients.pool import Displaced, Pin, Unwelcome
 from loomwork.clients.replica import now
 from loomwork.clients.requests import Prompt, Reading, Readout, Sample, Sampling
 from loomwork.clients.tasks import gather, task_group
@@ -27,7 +27,6 @@ from loomwork.orchestrator.spending import Spending
 
 # Lets the searches that a reply wakes ask again before the room that it freed is given away.
 _BATCH_WINDOW_SECONDS = 0.002
-_IDLE_SEARCHES_PER_REPLICA = 32
 
 
 @dataclass(eq=False, slots=True)
@@ -64,11 +63,10 @@ class Scheduler:
     """
 
     def __init__(
-        self, models: Sequence[Model], spending: Spending | None = None, max_idle: int = 0
+        self, models: Sequence[Model], max_idle: int, spending: Spending | None = None
     ) -> None:
         self.fleets = {model: Fleet(model) for model in models}
-        num_replicas = max(len(fleet.lanes) for fleet in self.fleets.values())
-        self._max_idle = max_idle or _IDLE_SEARCHES_PER_REPLICA * num_replicas
+        self._max_idle = max_idle
         self._spending = spending if spending and spending.is_capped else None
         self._num_idle = 0
         self._has_room = asyncio.Event()
@@ -120,37 +118,48 @@ class Scheduler:
                 await self._has_news.wait()
                 await asyncio.sleep(_BATCH_WINDOW_SECONDS)
                 self._has_news.clear()
+                if self._spending:
+                    self._spending.check()
                 for fleet in self.fleets.values():
                     for batch in fleet.take_batches():
                         tasks.create_task(self._send(fleet, batch))
 
     async def _send(self, fleet: Fleet, batch: Batch) -> None:
         lane, members = batch.lane, batch.members
-        outcomes: Sequence[object] = ()
+        seat, half = members[0][0], len(members) // 2
+        num_timeouts = max([request.num_timeouts for _, request in members])
+        pin = Pin(lane.index, num_timeouts, bool(half) or fleet.can_move(seat, lane))
+        replies: Sequence[object] = ()
         try:
-            outcomes = await _call(fleet.model, batch)
-        except Displaced:
-            fleet.put_back(batch)
-        except RequestRejected as error:
-            if half := len(members) // 2:  # a server refuses a whole list for one member's fault
+            replies = await _call(fleet.model, batch, pin)
+        except (RequestRejected, Unwelcome, Displaced) as error:
+            for _, request in members:
+                request.num_timeouts = pin.num_timeouts
+            if half and not isinstance(error, Displaced):  # one member's fault fails a whole list
                 halves = members[:half], members[half:]
                 await gather(self._send(fleet, Batch(lane, each)) for each in halves)
                 return
-            outcomes = [error]
-        lane.replica.count_returned(batch.num_sequences, is_delivered=bool(outcomes))
-        for (seat, request), outcome in zip(members, outcomes, strict=bool(outcomes)):
-            fleet.settle(seat, request, outcome)
+            if isinstance(error, Unwelcome):
+                fleet.move_off(seat, lane)
+            if isinstance(error, RequestRejected):
+                fleet.settle(*members[0], error)
+            else:
+                fleet.put_back(batch)
+        else:
+            for (seat, request), reply in zip(members, replies, strict=True):
+                fleet.settle(seat, request, reply)
+        lane.replica.count_returned(batch.num_sequences, is_delivered=bool(replies))
         self._has_news.set()
 
 
-async def _call(model: Model, batch: Batch) -> Sequence[object]:
-    window, kind = batch.lane.replica.window, batch.members[0][1].kind
+async def _call(model: Model, batch: Batch, pin: Pin) -> Sequence[object]:
+    kind = batch.members[0][1].kind
     prompts = [request.prompt for _, request in batch.members]
     replies: Sequence[object]
     if isinstance(kind, Sampling):
-        replies = groups = await model.sample(prompts, kind, batch.lane.index)
-        num_tokens = sum(num_tokens_of(sample) for samples in groups for sample in samples)
+        replies = groups = await model.sample(prompts, kind, pin)
+        num_tokens = sum([num_tokens_of(sample) for samples in groups for sample in samples])
     else:
-        replies, num_tokens = await model.read(prompts, kind, batch.lane.index), len(prompts)
-    window.on_reply(batch.num_sequences, num_tokens, now())
+        replies, num_tokens = await model.read(prompts, kind, pin), len(prompts)
+    batch.lane.replica.window.on_reply(batch.num_sequences, num_tokens, now())
     return replies

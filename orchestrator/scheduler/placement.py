@@ -27,7 +27,10 @@ _BATCHES_PER_WINDOW = 4
 _CACHE_SHARE = 0.8
 # A move costs a tree its cache, so the other replica must be this much quicker.
 _WORTH_A_MOVE = 2.0
+# A request that this many working replicas have failed is tried on just one more.
+_MAX_AVOIDED_LANES = 3
 
+_REPLIES = (Reading, list)
 _Heap: TypeAlias = list[tuple[int, int, "Seat"]]
 
 
@@ -40,6 +43,7 @@ class Seat:
     footprint: Footprint | None = None
     lane: Lane | None = None
     queue: deque[Request] = field(default_factory=deque)
+    avoided: tuple[Lane, ...] = ()  # they have kept failing one of its requests
     num_open: int = 0  # requests, queued or in flight
     is_active: bool = False
     is_retired: bool = False  # it leaves once its open requests, which others may share, are done
@@ -82,6 +86,7 @@ class Batch:
 
     lane: Lane
     members: list[tuple[Seat, Request]]
+    room: int = 0  # for more of them
 
     @property
     def num_sequences(self) -> int:
@@ -136,11 +141,26 @@ class Fleet:
         for seat, request in batch.members:
             self._enqueue(seat, [request])
 
+    def can_move(self, seat: Seat, lane: Lane) -> bool:
+        avoided = (*seat.avoided, lane)
+        return len(avoided) <= _MAX_AVOIDED_LANES and bool(self._lanes_besides(avoided))
+
+    def move_off(self, seat: Seat, lane: Lane) -> None:
+        """The fault may be the replica's, such as a bad GPU, though a trivial request works."""
+        if lane not in seat.avoided:
+            seat.avoided += (lane,)
+        if seat.lane is lane:
+            self._unseat(seat)
+            for entry in [entry for entry in lane.heap if entry[2] is seat]:
+                lane.heap.remove(entry)
+                heapq.heappush(self.unseated, entry)
+            heapq.heapify(lane.heap)
+
     def settle(self, seat: Seat, request: Request, outcome: object) -> None:
         self.merger.settle(request, outcome)
         lane, footprint = seat.lane, seat.footprint
         assert footprint
-        if lane and lane.replica.report and isinstance(outcome, Reading | list):
+        if footprint.is_measured and lane and lane.replica.report and isinstance(outcome, _REPLIES):
             footprint.add(request.prompt, outcome, lane.replica.report.block_tokens)
         seat.num_open -= 1
         if not seat.num_open:
@@ -159,7 +179,7 @@ class Fleet:
 
     def _drain(self, lane: Lane) -> None:
         replica = lane.replica
-        max_sequences = max(_MIN_BATCH_SEQUENCES, replica.window.limit / _BATCHES_PER_WINDOW)
+        batch = None
         while lane.heap:
             seat = lane.heap[0][2]
             while seat.queue:
@@ -170,26 +190,37 @@ class Fleet:
                 if not replica.window.has_room(request.num_sequences):
                     return  # so nothing of lower priority slips past
                 replica.count_sent(request.num_sequences)
-                shape = lane, request.kind, type(request.prompt)
-                batch = self._open_batches.get(shape)
-                size = min(self.model.max_batch_prompts, max_sequences / request.num_sequences)
-                if batch is None or len(batch.members) + 1 > size:
-                    batch = self._open_batches[shape] = Batch(lane, [])
-                    self._batches.append(batch)
+                if not (batch and batch.room and batch.members[0][1].is_like(request)):
+                    batch = self._batch_for(lane, request)
+                batch.room -= 1
                 batch.members.append((seat, seat.queue.popleft()))
             heapq.heappop(lane.heap)
+
+    def _batch_for(self, lane: Lane, request: Request) -> Batch:
+        shape = lane, request.kind, type(request.prompt)
+        batch = self._open_batches.get(shape)
+        if batch is None or not batch.room:
+            size = max(_MIN_BATCH_SEQUENCES, int(lane.replica.window.limit / _BATCHES_PER_WINDOW))
+            room = min(self.model.max_batch_prompts, max(1, size // request.num_sequences))
+            batch = self._open_batches[shape] = Batch(lane, [], room)
+            self._batches.append(batch)
+        return batch
 
     def _best_lane(self, seat: Seat) -> Lane | None:
         """Of the replicas that can take it, the one on which it would end soonest."""
         assert seat.footprint
         num_tokens = seat.footprint.num_tokens
-        lanes = [lane for lane in self.lanes if lane.can_take(num_tokens)]
+        wanted = (seat.avoided and self._lanes_besides(seat.avoided)) or self.lanes
+        lanes = [lane for lane in wanted if lane.can_take(num_tokens)]
         if len(lanes) < 2:
             return lanes[0] if lanes else None
         usual_rate = sum(lane.replica.rate for lane in lanes) / len(lanes) or 1
         return min(
             lanes, key=lambda lane: (len(lane.seats) + 1) / (lane.replica.rate or usual_rate)
         )
+
+    def _lanes_besides(self, avoided: tuple[Lane, ...]) -> list[Lane]:
+        return [lane for lane in self.lanes if lane.replica.is_up and lane not in avoided]
 
     def _move_if_worth_it(self, seat: Seat) -> None:
         """With no new search to fill it, a replica that has run short takes one from another."""

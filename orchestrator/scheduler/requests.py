@@ -45,10 +45,15 @@ class Request:
     num_sequences: int
     key: bytes | None  # sampled requests are never merged, and have none
     waiters: list[tuple[Answer, int]]
+    num_timeouts: int = 0
 
     @property
     def is_wanted(self) -> bool:
         return not (self.waiters[0][0].future.done() and self._all_have_left())
+
+    def is_like(self, other: "Request") -> bool:
+        """A quick test, which may say no to two that could share a batch."""
+        return self.kind is other.kind and type(self.prompt) is type(other.prompt)
 
     def _all_have_left(self) -> bool:
         return all(answer.future.done() for answer, _ in self.waiters)

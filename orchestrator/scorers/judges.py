@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -13,7 +14,6 @@ from loomwork.clients.tasks import gather
 from loomwork.clients.tokenizer import RemoteTokenizer
 from loomwork.clients.wire import MAX_NAMED_TOKENS
 from loomwork.orchestrator.choices import sample_in_parts
-from loomwork.orchestrator.logspace import logsumexp
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.settings.questions import QuestionsSettings
 
@@ -80,17 +80,18 @@ class LogprobJudge:
         self._model = model
         self._readout = readout
         self._num_yes = num_yes
-        self._alpha = -math.inf if alpha is None else alpha
+        # Never 0, so that a score is finite even where a probability underflows.
+        self._added = max(sys.float_info.min, 0 if alpha is None else math.exp(alpha))
 
     async def ask(self, ticket: Ticket, prompts: Sequence[Prompt]) -> list[Verdict]:
         return list(map(self._verdict, await ticket.read(self._model, prompts, self._readout)))
 
     def _verdict(self, reading: Reading) -> Verdict:
-        logprobs, coverage = reading.logprobs, reading.coverage
-        yes, no = logprobs[: self._num_yes], logprobs[self._num_yes :]
+        chances = list(map(math.exp, reading.logprobs))
+        yes, no = sum(chances[: self._num_yes]), sum(chances[self._num_yes :])
         return Verdict(
-            logsumexp([*yes, self._alpha]) - logsumexp([*no, self._alpha]),
-            sum(map(math.exp, logprobs)) if coverage is None else coverage,
+            math.log(yes + self._added) - math.log(no + self._added),
+            yes + no if reading.coverage is None else reading.coverage,
             reading.num_prompt_tokens,
         )
 

@@ -54,6 +54,7 @@ class LaunchSettings(Section):
     flags: Annotated[list[str], BeforeValidator(_split), AfterValidator(_check_flags)] = []
     env: dict[Text, str] = {}
     start_seconds: float = Field(default=3600.0, gt=0)
+    stall_seconds: float = Field(default=300.0, gt=0)
     max_restarts: int = Field(default=3, ge=0)
 
     @property

@@ -59,7 +59,7 @@ class ModelSettings(LoadSettings):
     launch: LaunchSettings | None = None
     dialect: Literal["auto", Dialect] = "auto"
     context_tokens: Count | None = None
-    api_key_env: Text = API_KEY_VARIABLE
+    api_key_env: Text | None = None
     api_key_file: Text | None = None
     headers: Annotated[dict[str, str], AfterValidator(_check_headers)] = {}
     ca_file: Text | None = None
@@ -75,7 +75,7 @@ class ModelSettings(LoadSettings):
 
     @model_validator(mode="after")
     def _check_key(self) -> Self:
-        if self.api_key_file and self.api_key_env != API_KEY_VARIABLE:
+        if self.api_key_file and self.api_key_env:
             raise ValueError("set api_key_env or api_key_file, not both")
         return self
 

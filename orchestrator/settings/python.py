@@ -21,6 +21,7 @@ class PythonSettings(Section):
     function: Annotated[str, AfterValidator(_check_function)]
     timeout_seconds: float = Field(default=60.0, gt=0)
     workers: Count = 2
+    gpus: int = Field(default=0, ge=0)
     concurrency: Count = 32
     source_hash: Text | None = None
 

@@ -31,7 +31,7 @@ class QuestionsSettings(ModelSettings):
     answer_suffix: str = ""
     yes: Words = ["yes"]
     no: Words = ["no"]
-    alpha: float | None = None
+    alpha: float | None = Field(default=None, le=0)
     method: Literal["auto", Judging] = "auto"
     votes: Count = 8
     vote_tokens: Count = 16

@@ -98,7 +98,10 @@ class RunStore:
     async def begin(self, job: Job, total_rows: int | None) -> None:
         with _stop_on_disk_fault(self._folder):
             drop_failed(self._db, self._results_path)
-        self._write_meta("job", job.model_dump())
+        settings = job.model_dump()
+        for role in (settings["generator"], *settings["scorer"]):
+            role.pop("launch", None)  # its flags and variables may hold secrets
+        self._write_meta("job", settings)
         self._write_meta("total_rows", total_rows)
         await self.committed()
 

@@ -29,7 +29,7 @@ async def score_cases(url: str) -> tuple[list[tuple[list[Score], list[Score]]], 
     scores, seconds = [], 0.0
     async with open_session() as session:
         model = await connect(None, [Transport(session, url)], Patience())
-        scheduler = Scheduler([model])
+        scheduler = Scheduler([model], max_idle=1)
         async with background(scheduler.run()):
             ticket = await scheduler.admit()
             for case in CASES["case"]:

@@ -48,6 +48,8 @@ async def connected(address: str, log_file: Path) -> AsyncIterator[None]:
         # Its crash handler takes SIGTERM too, and gives the process three seconds to live.
         constants = "ray._private.ray_constants"
         changes.enter_context(patch(f"{constants}.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
+        # Under `uv run` it would upload the working directory, with its inputs and run folders.
+        changes.enter_context(patch(f"{constants}.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         if host in _LOOPBACK_NAMES:  # else it swaps in the address that has a route to 8.8.8.8
             changes.enter_context(patch(f"{constants}.ENABLE_RAY_CLUSTER", False))
         connecting = _in_thread(connect)

@@ -14,6 +14,7 @@ from loomwork.servers.fleet.process import Process, python_module
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 2
+_MAX_TMP_CHARS = 24  # Ray's sockets go far below it, and their paths cannot pass 107 bytes
 _ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # On any system, this makes 127.0.0.1 the node's address, found without asking for a route.
@@ -33,7 +34,9 @@ class Head(Process):
         self._resources = [str(num_cpus), str(num_gpus)]
 
     async def start(self) -> None:
-        folder = tempfile.TemporaryDirectory(prefix="lw-", ignore_cleanup_errors=True)
+        usual = tempfile.gettempdir()
+        parent = os.environ.get("RAY_TMPDIR") or (usual if len(usual) <= _MAX_TMP_CHARS else "/tmp")
+        folder = tempfile.TemporaryDirectory(prefix="lw-", dir=parent, ignore_cleanup_errors=True)
         arguments = [*self._resources, self._held.enter_context(folder)]
         await self._spawn([*python_module(__spec__.name), *arguments], _GRACE_SECONDS)
         async with background(self.watch()):

@@ -71,6 +71,7 @@ class Cluster:
     def __init__(self, server_cpus: int, gpus: Mapping[str, int], wait_seconds: float) -> None:
         self._server_cpus = server_cpus
         self._gpus = gpus
+        self._placed = {name: asyncio.Event() for name in gpus}
         self._wait_seconds = wait_seconds
         self._actor_class = actor_class()
 
@@ -78,13 +79,20 @@ class Cluster:
     async def place(
         self, slot: Slot, factory: Factory[P], can_wait: bool = False
     ) -> AsyncIterator[P]:
-        cpus, gpus = self._server_cpus if slot.is_server else 1, self._gpus.get(slot.name, 0)
-        env = {**slot.env, "CUDA_VISIBLE_DEVICES": ""} if slot.is_server and not gpus else slot.env
+        cpus, gpus = self._server_cpus if slot.is_server else 1, self._gpus[slot.name]
+        env = {**slot.env, "CUDA_VISIBLE_DEVICES": ""} if not gpus else dict(slot.env)
+        if slot.is_server and gpus:
+            env.setdefault("OMP_NUM_THREADS", None)  # Ray's value would override vLLM's choice
+            # The largest first, or small ones could spread out and leave no node free enough.
+            for name, placed in self._placed.items():
+                if self._gpus[name] > gpus:
+                    await placed.wait()
         actor = self._actor_class.options(
             num_cpus=cpus, num_gpus=gpus, max_concurrency=_MAX_CALLS
         ).remote(own_source())
         try:
             await self._wait_for_place(actor, f"{slot.name} ({cpus} CPU, {gpus} GPU)", can_wait)
+            self._placed[slot.name].set()
             await ask(actor.open, pickle.dumps(partial(factory, env, None)))
             process = RemoteProcess(actor)
             try:

@@ -11,8 +11,8 @@ from loomwork.servers.fleet.site import Slot
 
 
 async def deal_gpus(slots: Sequence[Slot]) -> dict[str, list[str]]:
-    """Each server's own devices. A lone local process is left with all that it can see."""
-    if [slot.gpus for slot in slots if slot.is_server] in ([], [None]):
+    """Each process's own devices. A lone local process is left with all that it can see."""
+    if [slot.gpus for slot in slots if slot.is_server or slot.gpus] in ([], [None]):
         return {}
     free = await visible_gpus()
     counts = count_gpus(slots, len(free))
@@ -20,12 +20,11 @@ async def deal_gpus(slots: Sequence[Slot]) -> dict[str, list[str]]:
 
 
 def count_gpus(slots: Sequence[Slot], num_gpus: int) -> dict[str, int]:
-    """For each server. Those that name no number share what the others leave."""
-    servers = [slot for slot in slots if slot.is_server]
-    num_open = sum(slot.gpus is None for slot in servers)
-    num_left = num_gpus - sum(slot.gpus or 0 for slot in servers)
+    """For each process. Those that name no number share what the others leave."""
+    num_open = sum(slot.gpus is None for slot in slots)
+    num_left = num_gpus - sum(slot.gpus or 0 for slot in slots)
     share = max(1, num_left // num_open) if num_gpus and num_open else 0
-    counts = {slot.name: share if slot.gpus is None else slot.gpus for slot in servers}
+    counts = {slot.name: share if slot.gpus is None else slot.gpus for slot in slots}
     if (total := sum(counts.values())) > num_gpus:
         wants = ", ".join(f"{count} for {name}" for name, count in counts.items() if count)
         raise JobError(

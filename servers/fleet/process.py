@@ -28,6 +28,7 @@ exec 3<&0 </dev/null
 ) >/dev/null 2>&1 &
 exec "$@" 3<&-
 """
+_KILL_SECONDS = 30.0
 _TAIL_BYTES = 2**16
 _TAIL_LINES = 20
 _MAX_READ_BYTES = 2**22
@@ -93,7 +94,8 @@ class Process:
                             await asyncio.wait_for(process.wait(), self._grace_seconds)
                 finally:
                     self._signal(process.pid, signal.SIGKILL)
-                    await process.wait()
+                    with suppress(TimeoutError):  # it may be stuck in a driver
+                        await asyncio.wait_for(process.wait(), _KILL_SECONDS)
 
     async def _spawn(
         self, command: Sequence[str], grace_seconds: int = 0, stdout: int | None = None

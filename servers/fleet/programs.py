@@ -11,7 +11,7 @@ from loomwork.orchestrator.settings.models import API_KEY_VARIABLE, LoadSettings
 from loomwork.orchestrator.store.layout import process_log
 from loomwork.servers.fleet.process import python_module
 from loomwork.servers.fleet.server import LOOPBACK, ServerProgram
-from loomwork.servers.fleet.site import Slot
+from loomwork.servers.fleet.site import Slot, Team
 
 _VLLM_GRACE_SECONDS = 10  # in which it frees its shared memory
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -43,12 +43,15 @@ def vllm_replicas(
     command += ["--trust-remote-code"] if role.trust_remote_code else []
     # The last value of a flag counts, so nothing in `flags` can move a replica off loopback.
     command += [*launch.flags, "--host", LOOPBACK, "--port"]
-    program = ServerProgram(partial(list, command), launch.start_seconds, _VLLM_GRACE_SECONDS)
-    env = {**_VLLM_ENV, **launch.env, **_NO_KEYS}
+    program = ServerProgram(
+        partial(list, command), launch.start_seconds, _VLLM_GRACE_SECONDS, launch.stall_seconds
+    )
+    env, team = {**_VLLM_ENV, **launch.env, **_NO_KEYS}, Team(launch.replicas)
     for i in range(launch.replicas):
         log = process_log(log_file, f"{name} {i}")
         title = f"vLLM replica {i} of {name}"
-        yield Slot(title, log, launch.num_gpus, env, max_restarts=launch.max_restarts), program
+        slot = Slot(title, log, launch.num_gpus, env, max_restarts=launch.max_restarts, team=team)
+        yield slot, program
 
 
 def local_processes(
@@ -60,9 +63,10 @@ def local_processes(
         # Alone on this machine, it would only meet again what ended it, which is mostly memory.
         yield Slot("the local model process", log_file, job.local.gpus, max_restarts=0), program
         return
+    team = Team(job.local.replicas)
     for i in range(job.local.replicas):
         log = process_log(log_file, f"local {i}") if i else log_file
-        yield Slot(f"local model process {i}", log, job.local.gpus), program
+        yield Slot(f"local model process {i}", log, job.local.gpus, team=team), program
 
 
 def _local_command(settings: str) -> list[str]:

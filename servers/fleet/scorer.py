@@ -10,7 +10,9 @@ from pathlib import Path
 
 from loomwork.clients.tasks import background
 from loomwork.orchestrator.scorers.source import Source
-from loomwork.servers.fleet.process import Process, python_module
+from loomwork.servers.fleet.process import Ended, Process, python_module
+
+_LOAD_SECONDS = 3600  # it may download a model
 
 
 class ScorerProcess(Process):
@@ -33,8 +35,11 @@ class ScorerProcess(Process):
         source = self._source
         opening = [str(source.file), source.settings.name, source.texts]
         self._writer.write(json.dumps(opening).encode() + b"\n")
-        async with background(super().watch()):
-            self._is_async = json.loads(await self._next_line())
+        try:
+            async with asyncio.timeout(_LOAD_SECONDS), background(super().watch()):
+                self._is_async = json.loads(await self._next_line())
+        except TimeoutError:
+            raise Ended(f"was not loaded within {_LOAD_SECONDS} s", self._tail()) from None
 
     async def is_async(self) -> bool:
         return self._is_async
@@ -48,13 +53,18 @@ class ScorerProcess(Process):
                     continue
                 reply.set_result(outcome)
 
-    async def call(self, arguments: bytes) -> float | str:
-        """Of a JSON list: the score, or why there is none. If the process ends, it never does."""
+    async def call(self, arguments: bytes) -> float | str | None:
+        """Of a JSON list: the score, why there is none, or None if it overruns.
+
+        It is timed here, on its node, so that the loss of a node is not taken for a slow call.
+        """
         number = next(self._numbers)
         reply = self._waiting[number] = asyncio.Future[float | str]()
         if not self._writer.is_closing():
             self._writer.write(b"[%d,%b\n" % (number, arguments[1:]))
-        return await reply
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(reply, self._source.settings.timeout_seconds)
+        return None
 
     async def _next_line(self) -> bytes:
         with suppress(ConnectionError, asyncio.IncompleteReadError):

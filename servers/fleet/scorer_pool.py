@@ -88,9 +88,11 @@ class ScorerPool:
                 continue
             call.is_alone |= width == 1
             if call.is_alone and taken:
-                self._calls.put_nowait(call)
-                await fewer_than(1)
-                continue
+                try:
+                    await fewer_than(1)
+                except asyncio.CancelledError:
+                    self._calls.put_nowait(call)
+                    raise
             taken.add(call)
             if call.is_alone:
                 await send(call)
@@ -98,14 +100,12 @@ class ScorerPool:
                 tasks.create_task(send(call))
 
     async def _send(self, process: ScorerProcess, call: _Call) -> None:
-        seconds = self._settings.timeout_seconds
-        try:
-            async with asyncio.timeout(seconds):
-                outcome = await process.call(call.arguments)
-        except TimeoutError:
+        outcome = await process.call(call.arguments)
+        if outcome is None:
             if call.is_alone:
+                seconds = self._settings.timeout_seconds
                 self._fail(call, f"took longer than timeout_seconds ({seconds:g})")
-            raise
+            raise TimeoutError
         if isinstance(outcome, str):
             self._fail(call, outcome)
         elif not call.reply.done():

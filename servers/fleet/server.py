@@ -11,11 +11,13 @@ from pathlib import Path
 import aiohttp
 
 from loomwork.clients.http import open_session
+from loomwork.clients.report import parse_report
 from loomwork.clients.tasks import background
 from loomwork.servers.fleet.process import Ended, Process
 
 LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.1
+_LOOKS_PER_STALL = 10
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
@@ -24,6 +26,7 @@ class ServerProgram:
     command: Callable[[], Sequence[str]]  # worked out on the node; the port is its last word
     start_seconds: float | None = None
     grace_seconds: int = 0
+    stall_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -63,12 +66,33 @@ class Server(Process):
         program = self._program
         await self._spawn([*program.command(), str(self._port)], program.grace_seconds)
         try:
-            async with asyncio.timeout(program.start_seconds), background(self.watch()):
+            async with asyncio.timeout(program.start_seconds), background(super().watch()):
                 while not await self._is_healthy():  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_SECONDS)
         except TimeoutError:
             cause = f"was not ready within launch.start_seconds ({program.start_seconds:g})"
             raise Ended(cause, self._tail()) from None
+
+    async def watch(self) -> None:
+        """A wedged engine stays alive, and goes on saying that it is healthy."""
+        if (seconds := self._program.stall_seconds) is None:
+            return await super().watch()
+        num_generated: float | None = None
+        num_still = 0
+        async with background(super().watch()):
+            while num_still < _LOOKS_PER_STALL:
+                await asyncio.sleep(seconds / _LOOKS_PER_STALL)
+                num_still += 1
+                with suppress(Ended, TimeoutError):
+                    async with asyncio.timeout(seconds / _LOOKS_PER_STALL):
+                        report = parse_report(
+                            (await self.exchange("GET", "/metrics", b"")).body, ""
+                        )
+                    is_busy = report and (report.num_running or report.num_waiting)
+                    if not (report and is_busy and report.num_generated_tokens == num_generated):
+                        num_still = 0
+                    num_generated = report.num_generated_tokens if report else None
+        raise Ended(f"did nothing for launch.stall_seconds ({seconds:g})", self._tail())
 
     async def exchange(self, method: str, path: str, body: bytes) -> Reply:
         headers = {"Content-Type": "application/json"}

@@ -18,6 +18,14 @@ class Factory(Protocol[P_co]):
 
 
 @dataclass(frozen=True)
+class Team:
+    """Processes that can do each other's work. A run stops when all of them keep failing."""
+
+    size: int = 1
+    failing: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
 class Slot:
     """One process's place in a run, which it keeps through restarts."""
 
@@ -27,6 +35,7 @@ class Slot:
     env: Mapping[str, str | None] = field(default_factory=dict)
     is_server: bool = True
     max_restarts: int = 3
+    team: Team = field(default_factory=Team)
 
 
 @dataclass(frozen=True)

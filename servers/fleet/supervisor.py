@@ -20,6 +20,8 @@ Keeper: TypeAlias = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
 # A process that has worked for this long is forgiven its earlier crashes.
 _STEADY_SECONDS = 600.0
 _RESTART_DELAY_SECONDS = 1.0
+# One that keeps failing is tried this seldom, while the rest of its team does the work.
+_FAILING_DELAY_SECONDS = 300.0
 
 
 @asynccontextmanager
@@ -53,25 +55,34 @@ async def keep(
                 if crashes:
                     log.info("restarted", process=slot.name)
                 ready.set()
+                slot.team.failing.discard(slot.name)
                 ready_at = time.monotonic()
                 await use(process)
                 crashes = 0
-        except JobError as error:
+        except (JobError, Ended) as error:
             if not ready.is_set():
-                raise
-            raise RunStopped(f"{slot.name} cannot be restarted: {error}") from None
-        except Ended as end:
-            if not ready.is_set():
-                tail = f", which ends:\n{end.tail}\n" if end.tail else ""
-                message = f"{slot.name} {end} at its start; its log is {slot.log_file}{tail}"
-                raise (JobError if end.is_own_fault else RunStopped)(message) from None
+                raise _first_failure(slot, error) from None
             was_steady = ready_at is not None and time.monotonic() - ready_at > _STEADY_SECONDS
             crashes = 1 if was_steady else crashes + 1
-            if crashes > slot.max_restarts:
+            cause = str(error) if isinstance(error, Ended) else f"cannot be restarted: {error}"
+            delay = _RESTART_DELAY_SECONDS * (crashes - 1)
+            if crashes > slot.max_restarts or isinstance(error, JobError):
+                slot.team.failing.add(slot.name)
+                delay = _FAILING_DELAY_SECONDS
+            if len(slot.team.failing) == slot.team.size:
                 again = f" ({crashes} failures in a row)" if crashes > 1 else ""
-                raise RunStopped(f"{slot.name} {end}{again}; its log is {slot.log_file}") from None
-            log.warning("restarting", process=slot.name, reason=str(end))
-            await asyncio.sleep(_RESTART_DELAY_SECONDS * (crashes - 1))
+                message = f"{slot.name} {cause}{again}; its log is {slot.log_file}"
+                raise RunStopped(message) from None
+            log.warning("restarting", process=slot.name, reason=cause, in_seconds=delay)
+            await asyncio.sleep(delay)
+
+
+def _first_failure(slot: Slot, error: JobError | Ended) -> Exception:
+    if isinstance(error, JobError):
+        return error
+    tail = f", which ends:\n{error.tail}\n" if error.tail else ""
+    message = f"{slot.name} {error} at its start; its log is {slot.log_file}{tail}"
+    return (JobError if error.is_own_fault else RunStopped)(message)
 
 
 def server_keeper(site: Site, slot: Slot, program: ServerProgram, door: Door) -> Keeper:

@@ -16,7 +16,7 @@ from loomwork.clients.http import Transport, open_session
 from loomwork.clients.proxies import proxy_for
 from loomwork.clients.statuses import retry_after_seconds
 from tests.support.helpers import run
-from tests.support.toy_server import error
+from tests.support.toy_server import ToyServer, error
 from tests.support.toy_service import ToyService
 
 
@@ -189,3 +189,13 @@ async def test_an_exhausted_quota_stops_the_run_for_a_resume(service, code, reas
     service.gate = lambda request: error(code, reason) if request.method == "POST" else None
     with pytest.raises(loomwork.RunStopped, match=reason):
         await status(service.job())
+
+
+async def test_the_default_key_does_not_go_to_another_roles_host(toy, monkeypatch):
+    monkeypatch.setenv("LOOMWORK_API_KEY", "s3cret")
+    async with ToyServer().running() as judge:
+        scorer = {"servers": [judge.url.replace("127.0.0.1", "localhost")]}
+        await run(toy.job(scorer=scorer), ["a"])
+        assert {each.get("Authorization") for each in judge.headers} == {None}
+        await run(toy.job(scorer=scorer | {"api_key_env": "LOOMWORK_API_KEY"}), ["a"])
+    assert judge.headers[-1]["Authorization"] == toy.headers[0]["Authorization"] == "Bearer s3cret"

@@ -12,6 +12,7 @@ from loomwork.clients.monitor import Monitor
 from loomwork.clients.pool import Patience
 from loomwork.clients.requests import Readout, Sampling
 from loomwork.clients.tasks import background
+from tests.support.helpers import run
 from tests.support.toy_server import NO, YES, ToyServer, error
 
 QUICK = Patience(timeout_seconds=0.5, first_delay_seconds=0.001, max_delay_seconds=0.002)
@@ -77,9 +78,10 @@ async def test_an_outage_blames_no_request_and_ends_in_a_resumable_stop(toy, con
         await model.read(["a"], READOUT)
 
 
-async def test_a_request_that_alone_breaks_a_working_server_is_rejected(toy, connected):
+@pytest.mark.parametrize("status", [500, 403, 429])
+async def test_a_request_that_alone_breaks_a_working_server_is_rejected(toy, connected, status):
     async def poisoned(request, body):
-        return error(500, "crash") if "poison" in body["prompt"] else None
+        return error(status, "Request too large: crash") if "poison" in body["prompt"] else None
 
     toy.fault = poisoned
     model = await connected(toy.url)
@@ -125,7 +127,7 @@ async def test_a_wrong_key_stops_at_once_and_is_not_repeated(toy, connected):
     toy.fault = refuse
     with pytest.raises(JobError, match="bad key Bearer <key>"):
         await (await connected(toy.url, key="s3cret")).read(["a"], READOUT)
-    assert len(toy.requests) == 1
+    assert toy.prompts(judged=True).count("a") == 1
 
 
 async def test_a_redirect_is_not_followed(toy, connected):
@@ -168,3 +170,13 @@ async def test_requests_avoid_the_fields_that_harm_vllm(toy, connected):
         assert not body.keys() & {"seed", "priority", "echo", "prompt_logprobs", "n"}
         assert body["logprobs"] == 0
     assert toy.requests[0]["stop"] == list("vwxy")
+
+
+async def test_a_batch_that_a_gateway_gives_up_on_is_split(toy):
+    async def impatient(request, body):
+        return error(504, "timed out") if len(body["prompt"]) > 4 else None
+
+    toy.fault = impatient
+    records = await run(toy.job(search={"budget": 2}), [f"row {i}" for i in range(8)])
+    assert [record["status"] for record in records] == ["ok"] * 8
+    assert max(len(body["prompt"]) for body in toy.requests) > 4

@@ -8,9 +8,11 @@ import subprocess
 import pytest
 
 import loomwork
+from loomwork.clients.errors import BadReply
 from loomwork.clients.requests import Readout
 from loomwork.clients.top_logprobs import reading_from
 from tests.support.helpers import LOOMWORK, run
+from tests.support.toy_server import error
 from tests.support.toy_service import EXTENSIONS, OPTIONAL, STORY, ToyService
 
 
@@ -86,6 +88,7 @@ async def test_a_stop_string_that_the_api_does_not_take_is_found_anyway():
 async def test_a_server_like_sglang_steps_on_text_and_judges_by_chat():
     async with ToyService(fields=OPTIONAL | EXTENSIONS, strict=False).running() as service:
         service.listing = {"data": [{"id": "toy", "max_model_len": 90}]}
+        service.has_sglangs_tokenizer = True
         job = service.job("weave", {"template": "{prompt}{response}|{question}"}, min_tokens=2)
         [record] = await run(job, ["x" * 230 + "Go:"])
     assert (record["results"][0]["text"], record["results"][0]["truncated"]) == (STORY, True)
@@ -170,7 +173,7 @@ async def test_a_resumed_run_keeps_its_kind_of_judge(service, tmp_path):
     ids=["equal texts", "smallest listed", "unlisted mass", "floor"],
 )
 def test_an_unlisted_answer_gets_a_finite_bound(top, yes, no):
-    listed = [(token, math.log(chance)) for token, chance in top] + [("no", -9999.0)]
+    listed = [(token, math.log(chance)) for token, chance in top]
     reading = reading_from("", listed, Readout((), answers=(("yes",), ("no",))), 1)
     assert reading.logprobs == pytest.approx([math.log(yes), math.log(no)])
     assert reading.coverage == pytest.approx(yes + (no if " NO" in dict(top) else 0))
@@ -183,3 +186,59 @@ async def test_loomwork_chat_streams_and_remembers(service):
     )
     assert (done.returncode, done.stdout) == (0, f"{STORY}\n" * 2)
     assert [turn["content"] for turn in service.requests[-1]["messages"]] == ["a", STORY, "b"]
+
+
+def test_minus_9999_may_pad_a_whole_list_but_not_stand_for_missing_mass():
+    readout = Readout((), answers=(("yes",), ("no",)))
+    padded = reading_from("", [("yes", 0.0), ("no", -9999.0)], readout, 1)
+    assert padded.logprobs == pytest.approx([0, math.log(1e-9)])
+    with pytest.raises(BadReply, match="entries missing"):
+        reading_from("", [("yes", math.log(0.5)), ("no", -9999.0)], readout, 1)
+
+
+async def test_a_list_that_has_lost_the_drawn_token_is_no_score(service):
+    service.top, service.drawn = [("Yes", 0.001), ("No", 0.09)], 0.9
+    with pytest.raises(loomwork.JobError, match=r"spelt alike.*votes"):
+        await result(service.job(scorer={}))
+
+
+async def test_a_completions_route_that_applies_a_template_is_not_stepped_on(service):
+    service.usage = {"prompt_tokens": 11}
+    with pytest.raises(loomwork.JobError, match="only a chat API"):
+        await result(service.job("weave", {}))
+
+
+async def test_no_more_choices_are_asked_for_than_a_server_takes(service):
+    service.max_choices = 5
+    job = service.job() | {"search": {"strategy": "best_of_n", "budget": 9}}
+    [record] = await run(job, ["Go:"])
+    assert record["nodes"] == 9
+    assert sorted(body.get("n", 1) for body in service.requests[-3:]) == [1, 4, 4]
+
+
+async def test_thinking_that_only_the_total_counts_is_spent_too(service, tmp_path):
+    service.usage = {"prompt_tokens": 2, "completion_tokens": 1, "total_tokens": 1002}
+    await result(service.job(), tmp_path)
+    spent = loomwork.read_status(tmp_path)["models"]["toy"]
+    assert spent["generated_tokens"] == 500 * spent["prompt_tokens"] > 0
+
+
+async def test_an_answer_that_never_began_is_no_result(service):
+    service.finish = lambda prompt, finish: "length"
+    [record] = await run(service.job(), [f"Go:{STORY}"])
+    assert "had not begun its answer" in record["error"]
+
+
+@pytest.mark.parametrize("route", ["/tokenize", "/v1/chat/completions"])
+async def test_a_server_error_at_the_start_does_not_settle_the_run_for_less(service, route):
+    service.listing = {"data": [{"id": "toy", "max_model_len": 90}]}
+    service.gate = lambda request: error(500, "oops") if request.path == route else None
+    with pytest.raises(loomwork.JobError, match="oops"):
+        await result(service.job())
+
+
+async def test_a_model_has_the_context_of_its_parent_and_of_no_other(service):
+    service.listing = {"data": [{"id": "toy"}, {"id": "small", "max_model_len": 5}]}
+    assert (await result(service.job(model="toy")))["text"] == STORY
+    service.listing["data"][0]["parent"] = "small"
+    assert (await result(service.job(model="toy")))["finish"] == "length"

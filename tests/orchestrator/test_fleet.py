@@ -79,7 +79,7 @@ def test_trees_stay_with_their_prefixes_and_unequal_replicas_are_all_used():
 
 
 @pytest.mark.parametrize("has_metrics", [True, False])
-@pytest.mark.parametrize("state", ["dead", "stuck", "refusing"])
+@pytest.mark.parametrize("state", ["dead", "stuck", "refusing", "gone", "faulty"])
 def test_work_leaves_a_failed_replica_and_comes_back(state, has_metrics):
     servers, counts = fleet(1000, 1000, has_metrics=has_metrics), []
 
@@ -167,3 +167,40 @@ def test_the_metrics_of_one_server_behind_a_load_balancer_are_not_believed():
         .replace(f'"{server.cache.num_blocks}"', '"100"')
     )
     assert simulate(job(), prompts(300), [server]).peak_searches > 12
+
+
+def test_a_replica_that_is_down_at_the_start_joins_when_it_answers():
+    servers = fleet(2000, 2000)
+    servers[0].state = "dead"
+
+    async def script():
+        await asyncio.sleep(15)
+        servers[0].state = "up"
+
+    simulate(job(2, max_in_flight=32), prompts(100), servers, script)
+    assert servers[0].num_generated > servers[1].num_generated / 2
+
+
+def test_a_response_longer_than_the_time_out_gets_through_on_some_replica():
+    servers = fleet(100, 100, has_metrics=False)
+    sampling = job(2, timeout_seconds=60.0) | {"scorer": [], "search": {"strategy": "best_of_n"}}
+    assert simulate(sampling, prompts(1), servers).seconds < 1000  # the response takes 130
+
+
+def test_a_spell_of_refusals_does_not_leave_the_load_low():
+    [server] = fleet(4000)
+    steady = simulate(job(), prompts(100), fleet(4000))
+
+    async def script():
+        for seconds, state in ((8, "refusing"), (60, "up")):
+            await asyncio.sleep(seconds)
+            server.state = state
+
+    assert simulate(job(), prompts(100), [server], script).seconds < 60 + 1.1 * steady.seconds
+
+
+def test_searches_that_reuse_nothing_leave_the_cache_to_the_server():
+    [server] = fleet(2000, cache_tokens=10_000)
+    sampling = job() | {"scorer": [], "search": {"strategy": "best_of_n", "budget": 16}}
+    simulate(sampling, prompts(30, 700), [server])
+    assert server.peak_sequences >= 64  # by their final size, one search would fill the cache

@@ -157,7 +157,7 @@ async def test_rows_are_admitted_only_as_the_servers_take_them(scheduling):
 
 
 async def test_a_fatal_error_comes_out_of_run():
-    scheduler = Scheduler([model := FakeModel()])
+    scheduler = Scheduler([model := FakeModel()], max_idle=1)
     with pytest.raises(RunStopped):
         async with background(scheduler.run()):
             await (await scheduler.admit()).read(model, ["fatal"], READOUT)
@@ -188,6 +188,9 @@ async def test_every_request_ends_with_its_own_reply_within_capacity(searches, c
     async with asyncio.timeout(60), background(scheduler.run()):
         await gather(search(steps) for steps in searches)
         await gather(scheduler.admit() for _ in range(3))  # every place has been given back
+        extra = asyncio.create_task(scheduler.admit())  # and no more than those
+        await asyncio.sleep(0)
+        assert extra.cancel()
     assert model.peak_load <= capacity
     [lane] = scheduler.fleets[model].lanes
     assert (lane.seats, lane.heap, lane.replica.window.num_in_flight) == ({}, [], 0)

@@ -4,6 +4,7 @@ import re
 
 import aiohttp
 import pytest
+from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 import loomwork
@@ -78,3 +79,22 @@ async def test_prometheus_sees_a_live_run(toy, caplog):
     assert seen["loomwork_cost_total", "toy"] > 0
     assert seen["loomwork_server_up", "toy", toy.url] == 1
     assert seen["loomwork_server_in_flight_limit", "toy", toy.url] == 2
+
+
+async def test_replies_that_are_charged_for_and_retried_cannot_run_past_a_cap(toy):
+    async def unusable(request, body):
+        if body["max_tokens"] > 1 or toy.num_tokens > 2000:
+            reply = toy.reply(body)
+            reply["usage"]["prompt_tokens"] += 3000
+            return web.json_response(reply | {"choices": []})
+        return None
+
+    toy.fault = unusable
+    with pytest.raises(RunStopped, match=r"limits\.tokens"):
+        await run(toy.job(limits={"tokens": 10_000}), ROWS)
+
+
+async def test_a_price_on_a_role_that_shares_a_model_is_not_ignored(toy):
+    named = {"model": "toy", "servers": [toy.url]}
+    with pytest.raises(JobError, match="so set generated_price there"):
+        await run(toy.job(generator=named, scorer=named | PRICES), ROWS)

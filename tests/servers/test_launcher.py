@@ -68,6 +68,13 @@ async def test_local_processes_share_the_gpus_that_replicas_leave(
     assert list((await deal_gpus(slots)).values()) == dealt
 
 
+async def test_scorer_workers_see_only_the_gpus_that_they_ask_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,4")
+    workers = [Slot(f"worker {gpus}", tmp_path, gpus, is_server=False) for gpus in (0, 1)]
+    dealt = await deal_gpus([Slot("replica", tmp_path, 1), *workers])
+    assert dealt == {"replica": ["3"], "worker 0": [], "worker 1": ["4"]}
+
+
 @pytest.mark.parametrize("visible", ["0", "0,0", "0,-1,1"])
 def test_too_few_gpus_is_said_before_anything_starts(tmp_path, monkeypatch, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
@@ -87,7 +94,8 @@ def test_secrets_neither_break_a_launch_nor_reach_the_folder(tmp_path, monkeypat
     [start] = starts(tmp_path)
     assert "--seed=1" in start["argv"]
     assert "LOOMWORK_API_KEY" not in start["env"]
-    assert not [file for file in (tmp_path / "out").iterdir() if b"hunter2" in file.read_bytes()]
+    loomwork.run(job | {"input": {"shard": "5/6"}}, ROWS, tmp_path / "out-empty")
+    assert not [file for file in tmp_path.glob("out*/*") if b"hunter2" in file.read_bytes()]
 
 
 def test_a_replica_that_cannot_start_shows_its_root_cause_and_stops_the_others(tmp_path):
@@ -100,7 +108,8 @@ def test_a_replica_that_cannot_start_shows_its_root_cause_and_stops_the_others(t
 
 def test_a_replica_that_is_never_ready_is_given_up_on(tmp_path):
     with pytest.raises(RunStopped, match=r"not ready within launch\.start_seconds"):
-        loomwork.run(launching(tmp_path, "--never-ready", start_seconds=0.5), ROWS)
+        loomwork.run(launching(tmp_path, "--never-ready", start_seconds=5.0), ROWS)
+    assert (tmp_path / "asked").exists()
 
 
 def test_a_missing_command_is_a_mistake(tmp_path):
@@ -113,6 +122,24 @@ def test_a_crash_loop_stops_the_run(tmp_path):
         loomwork.run(launching(tmp_path, "--crash", max_restarts=1), ROWS)
     assert len(starts(tmp_path)) == 2
     wait_until_all_stopped(tmp_path)
+
+
+def test_one_replica_that_keeps_failing_leaves_the_run_to_the_other(tmp_path):
+    with held_midway(tmp_path, launching(tmp_path, replicas=2, max_restarts=0)) as process:
+        os.kill(held_pids(tmp_path)[0], signal.SIGKILL)
+        wait_until(lambda: "in_seconds=300" in (tmp_path / "out/run.log").read_text())
+        (tmp_path / "hold").unlink()
+        assert process.wait() == 0
+    assert len(read_lines(tmp_path / "out/results.jsonl")) == len(PROMPTS)
+
+
+def test_a_replica_whose_engine_is_wedged_is_restarted(tmp_path):
+    with held_midway(tmp_path, launching(tmp_path, stall_seconds=3.0)) as process:
+        (tmp_path / f"wedged-{held_pids(tmp_path)[0]}").touch()
+        wait_until(lambda: len(starts(tmp_path)) == 2)
+        (tmp_path / "hold").unlink()
+        assert process.wait() == 0
+    assert "did nothing for launch.stall_seconds" in (tmp_path / "out/run.log").read_text()
 
 
 def test_a_killed_replica_comes_back_at_its_url_and_no_row_is_lost(tmp_path):

@@ -63,7 +63,7 @@ def test_killed_workers_lose_no_row_and_the_results_are_those_without_ray(tmp_pa
         first = starts(tmp_path)
         assert {start["env"]["CUDA_VISIBLE_DEVICES"] for start in first} == {"4", "7"}
         tree = descendants(process.pid)
-        assert listening([process.pid, *tree]) <= {"127.0.0.1", "[::ffff:127.0.0.1]"}
+        assert listening([process.pid, *tree]) - {"[::ffff:127.0.0.1]"} == {"127.0.0.1"}
         assert not [command for command in tree.values() if "dashboard/dashboard.py" in command]
         (tmp_path / "code").rename(tmp_path / "hidden")  # a new worker cannot read the files
 

@@ -22,7 +22,10 @@ FIRST_STEP_TOKENS = 8  # more than any prompt of the tests, and fewer than one w
 async def serve(options):
     async def answer(request):
         if request.path == "/health":
+            (options.notes / "asked").touch()
             return web.Response(status=503 if options.never_ready else 200)
+        if request.path == "/metrics" and (options.notes / f"wedged-{os.getpid()}").exists():
+            return web.Response(text="vllm:num_requests_running 1\n")
         if os.environ.get("VLLM_API_KEY") or options.api_key:
             raise web.HTTPUnauthorized
         body = await request.read()

@@ -25,6 +25,10 @@ class ToyService:
         self.answers = itertools.cycle(["Yes.", "**yes**", "No, sadly", "Yesterday"])
         self.finish = lambda text, finish: finish
         self.gate = lambda request: None  # what it returns is sent in place of any reply
+        self.usage = {"prompt_tokens": 2}
+        self.has_sglangs_tokenizer = False
+        self.max_choices = 128
+        self.drawn = 0.5  # the probability of a judge's own token
         self.requests = []
 
     def job(self, strategy="best_of_n", scorer=None, input=None, **generator):
@@ -54,6 +58,9 @@ class ToyService:
             return response
         if request.path == f"{self.base}/models" and self.listing is not None:
             return web.json_response(self.listing)
+        if self.has_sglangs_tokenizer and request.path.endswith("tokenize"):
+            tokens = {"tokens": [1], "count": 1, "max_model_len": 90}
+            return web.json_response(tokens if request.path == "/tokenize" else {"text": "Hello"})
         paths = {f"{self.base}/chat/completions": "chat", f"{self.base}/completions": "text"}
         if paths.get(request.path) not in self.routes:
             return error(404, "no such route")
@@ -69,12 +76,14 @@ class ToyService:
             return error(422, "not a number")
         if "prompt" in body and body.get("logprobs", 0) > 5:
             return error(400, "logprobs is at most 5")
+        if body.get("n", 1) > self.max_choices:
+            return error(400, "more choices than slots")
         choices = [self._choice(body) for _ in range(body.get("n", 1))]
         if body.get("stream"):
             chunks = [{"choices": [{"delta": {"content": letter}}]} for letter in STORY]
             events = [*map(json.dumps, chunks), "[DONE]"]
             return web.Response(text="".join(f"data: {event}\n\n" for event in events))
-        return web.json_response({"choices": choices, "usage": {"prompt_tokens": 7}})
+        return web.json_response({"choices": choices, "usage": self.usage})
 
     def _choice(self, body):
         prompt = body.get("prompt") or body["messages"][-1]["content"]
@@ -85,14 +94,16 @@ class ToyService:
             if stop in text:
                 text, finish = text[: text.index(stop)], "stop"
         top = [(token, math.log(chance)) for token, chance in self.top]
+        is_read = body.get("top_logprobs", body.get("logprobs", 0)) > 1
+        own = math.log(self.drawn) if is_read else -1
         if "prompt" in body:
             choice = {"text": text}
-            logprobs = {"token_logprobs": [-1] * len(text), "top_logprobs": [dict(top)]}
+            logprobs = {"token_logprobs": [own] * len(text), "top_logprobs": [dict(top)]}
         else:
             choice = {"message": {"content": text}}
             listed = [{"token": token, "logprob": value} for token, value in top]
             logprobs = {
-                "content": [{"token": c, "logprob": -1, "top_logprobs": listed} for c in text]
+                "content": [{"token": c, "logprob": own, "top_logprobs": listed} for c in text]
             }
         choice["finish_reason"] = self.finish(prompt, finish)
         return choice | {"logprobs": logprobs if body.get("logprobs") else None}

@@ -25,7 +25,7 @@ class _Reply:
 class SimulatedServer:
     def __init__(self, model, tokens_per_second=8000, cache_tokens=10**6, has_metrics=True):
         self.cache = BlockCache(cache_tokens)
-        self.state = "up"  # or "dead", "stuck" or "refusing"
+        self.state = "up"  # or "dead", "stuck", "refusing", "gone" or "faulty"
         self.max_queued = None  # sequences, beyond which it answers 503
         self.retry_after = None
         self.num_generated = self.num_refused = self.peak_sequences = 0
@@ -42,6 +42,10 @@ class SimulatedServer:
         """The status, content and headers."""
         await asyncio.sleep(_NETWORK_SECONDS)
         self._check_alive()
+        if self.state == "gone":
+            return 404, b"no such service", {}
+        if self.state == "faulty" and body and body.get("max_tokens", 1) > 1:
+            return 500, b"out of memory", {}
         if path == "/metrics" and self._has_metrics:
             return 200, self._metrics().encode(), {}
         if path != "/v1/completions":
@@ -52,7 +56,7 @@ class SimulatedServer:
         num_sequences = self._num_running + len(self._waiting) + len(sequences)
         if self.state == "refusing" or num_sequences > (self.max_queued or num_sequences):
             self.num_refused += 1
-            return 503, b"busy", {"Retry-After": str(self.retry_after)} if self.retry_after else {}
+            return 503, b"busy", {"retry-after": str(self.retry_after)} if self.retry_after else {}
         self.peak_sequences = max(self.peak_sequences, num_sequences)
         whole = _Reply(asyncio.get_running_loop().create_future(), len(sequences))
         self._waiting += ((whole, *sequence) for sequence in sequences)
