@@ -4,17 +4,15 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from loomwork.clients.errors import JobError, RunStopped
 from loomwork.clients.model import Model
-from loomwork.clients.requests import Prompt, Readout, Sampling, estimate_tokens
+from loomwork.clients.requests import Dialogue, Prompt, Readout, Sampling
 from loomwork.orchestrator.settings.models import ModelSettings
 from loomwork.orchestrator.settings.operation import LimitSettings
 
 _TOKENS_PER_PRICE = 1_000_000
-# Estimates err. Up to this far over a cap, the replies on their way are still waited for.
-_MAX_OVERRUN = 1.05
 # Before a stop, for the last replies to reach the journal and the last rows to end.
 _SETTLING_SECONDS = 0.2
 
@@ -72,7 +70,7 @@ class Spending:
     def check(self) -> None:
         """Retries need no allowance, and a server may charge for replies that are of no use."""
         tokens, cost = _sums(totals := self.totals())
-        if cap := _broken_cap(self._limits, tokens / _MAX_OVERRUN, cost / _MAX_OVERRUN):
+        if cap := _broken_cap(self._limits, tokens, cost):
             raise _stopped(cap, totals)
 
     @asynccontextmanager
@@ -81,7 +79,7 @@ class Spending:
     ) -> AsyncIterator[None]:
         """Wait until the most that a request could cost fits under the caps, or stop the run."""
         n, max_tokens = (kind.n, kind.max_tokens) if isinstance(kind, Sampling) else (1, 1)
-        prompt_tokens = n * sum(map(estimate_tokens, prompts))  # some servers charge each sample
+        prompt_tokens = n * sum(map(_most_tokens, prompts))  # some servers charge each sample
         generated_tokens = n * max_tokens * len(prompts)
         tokens = prompt_tokens + generated_tokens
         cost = _price(self._roles[model], prompt_tokens, generated_tokens)
@@ -115,6 +113,13 @@ class Spending:
         return _broken_cap(self._limits, tokens, cost + spent_cost + self._allowed_cost)
 
 
+def _most_tokens(prompt: Prompt) -> int:
+    """A token is at least a byte. The labels of a dialogue's turns stand for its framing."""
+    if isinstance(prompt, Dialogue):
+        return len(json.encode(prompt.messages))
+    return len(prompt.encode()) + 1 if isinstance(prompt, str) else len(prompt)  # with a BOS
+
+
 def _price(role: ModelSettings, prompt_tokens: int, generated_tokens: int) -> float:
     prompt, generated = role.prompt_price or 0, role.generated_price or 0
     return (prompt * prompt_tokens + generated * generated_tokens) / _TOKENS_PER_PRICE
@@ -125,7 +130,7 @@ def _sums(totals: Mapping[str, Spent]) -> tuple[int, float]:
     return tokens, sum(each.cost or 0 for each in totals.values())
 
 
-def _broken_cap(limits: LimitSettings, tokens: float, cost: float) -> str | None:
+def _broken_cap(limits: LimitSettings, tokens: int, cost: float) -> str | None:
     if limits.tokens and tokens > limits.tokens:
         return f"limits.tokens ({limits.tokens:,})"
     if limits.cost and cost > limits.cost:

@@ -216,7 +216,7 @@ async def test_a_newer_format_is_refused(toy, tmp_path):
 
 
 async def test_a_full_disk_stops_the_run_and_it_resumes(toy, tmp_path, monkeypatch):
-    rows = [{"prompt": f"P{i}"} for i in range(60)]
+    rows = [{"prompt": f"P{i}"} for i in range(150)]
     begin = RunStore.begin
 
     async def begin_on_a_small_disk(store, *args):

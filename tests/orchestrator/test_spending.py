@@ -36,7 +36,7 @@ async def test_status_has_the_servers_count_of_tokens_and_their_cost(toy, tmp_pa
 
 @pytest.mark.parametrize("cap", ["tokens", "cost"])
 async def test_a_cap_stops_the_run_and_a_higher_one_resumes_it(toy, tmp_path, cap):
-    rows = [f"{row} " + "no" * 30 for row in ROWS]  # with tokens about as long as real ones
+    rows = [f"{row} " + "x" * 30 for row in ROWS]
     whole = await run(toy.job(generator=PRICES), rows, tmp_path / "whole")
     full = {"tokens": toy.num_tokens, "cost": spent(tmp_path / "whole")["cost"]}[cap]
     limit = type(full)(full / 2)
@@ -45,7 +45,7 @@ async def test_a_cap_stops_the_run_and_a_higher_one_resumes_it(toy, tmp_path, ca
     with pytest.raises(RunStopped, match=f"would pass limits.{cap}"):
         await run(capped, rows, out)
     used = {"tokens": toy.num_tokens, "cost": spent(out)["cost"]}[cap]
-    assert 0.9 * limit < used <= 1.03 * limit
+    assert 0.9 * limit < used <= limit
     with pytest.raises(RunStopped):
         await run(capped, rows, out)
     assert await run(toy.job(generator=PRICES, limits={cap: 2 * full}), rows, out) == whole
