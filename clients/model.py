@@ -44,7 +44,6 @@ class Model:
         self.name = name
         self.context_tokens = context_tokens
         self.abilities = abilities
-        self.max_batch_prompts = abilities.max_batch_prompts
         self.tokenizer: RemoteTokenizer | None = None
         if abilities.has_tokenizer:
             self.tokenizer = RemoteTokenizer(cast("ReplicaPool[Tokenizing]", pool))

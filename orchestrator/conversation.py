@@ -13,10 +13,10 @@ from loomwork.orchestrator.access import resolve_chat
 from loomwork.orchestrator.generator import settle_sampling
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.models import (
-    LocalProvider,
     open_models,
     with_default_model,
 )
+from loomwork.orchestrator.provider import LocalProvider
 from loomwork.orchestrator.settings.models import GeneratorSettings
 from loomwork.orchestrator.steps import sampling_for
 

@@ -12,8 +12,7 @@ from loomwork.clients.http import open_session
 from loomwork.clients.model import Model
 from loomwork.orchestrator.access import reach
 from loomwork.orchestrator.job import Job
-from loomwork.orchestrator.provider import LocalProvider as LocalProvider
-from loomwork.orchestrator.provider import Order
+from loomwork.orchestrator.provider import LocalProvider, Order
 from loomwork.orchestrator.scorers.python import PythonScorer
 from loomwork.orchestrator.scorers.source import read_source
 from loomwork.orchestrator.settings.models import LoadSettings, ModelSettings

@@ -15,13 +15,13 @@ from loomwork.orchestrator.announcer import Announcer
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Diverged
 from loomwork.orchestrator.models import (
-    LocalProvider,
     Models,
     open_models,
     with_default_model,
 )
 from loomwork.orchestrator.preparation import prepare
 from loomwork.orchestrator.progress import EventSink, Progress
+from loomwork.orchestrator.provider import LocalProvider
 from loomwork.orchestrator.scheduler import Scheduler, Ticket
 from loomwork.orchestrator.search import Searcher
 from loomwork.orchestrator.settings.models import ModelSettings

@@ -201,7 +201,8 @@ class Fleet:
         batch = self._open_batches.get(shape)
         if batch is None or not batch.room:
             size = max(_MIN_BATCH_SEQUENCES, int(lane.replica.window.limit / _BATCHES_PER_WINDOW))
-            room = min(self.model.max_batch_prompts, max(1, size // request.num_sequences))
+            room = max(1, size // request.num_sequences)
+            room = min(room, self.model.abilities.max_batch_prompts)
             batch = self._open_batches[shape] = Batch(lane, [], room)
             self._batches.append(batch)
         return batch

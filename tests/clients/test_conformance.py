@@ -9,6 +9,7 @@ from loomwork.clients.connect import connect
 from loomwork.clients.errors import JobError, RequestRejected
 from loomwork.clients.http import Transport, open_session
 from loomwork.clients.pool import Patience
+from loomwork.clients.report import parse_report
 from loomwork.clients.requests import Readout, Sampling
 from loomwork.clients.vllm import VllmClient
 from tests.support.helpers import MODEL, metric, run, wait_until
@@ -53,6 +54,12 @@ async def test_lists_its_model(model, session, server_url):
         assert response.status == 200
     with pytest.raises(JobError, match="404"):
         await VllmClient(Transport(session, server_url), "nope").sample(["Hi"], greedy(1))
+
+
+async def test_reports_its_queue_and_the_size_of_its_cache(session, server_url):
+    report = parse_report(await Transport(session, server_url).fetch("/metrics"), MODEL)
+    assert report.num_waiting == 0
+    assert report.cache_tokens > 2048
 
 
 async def test_tokenizes(model):

@@ -1,11 +1,13 @@
 import asyncio
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from loomwork.clients.abilities import VLLM
 from loomwork.clients.errors import RequestRejected, RunStopped
 from loomwork.clients.pool import Patience, ReplicaPool
 from loomwork.clients.replica import Replica
@@ -21,7 +23,7 @@ def echo(prompt):
 
 
 class FakeModel:
-    max_batch_prompts = 1024
+    abilities = VLLM
 
     def __init__(self, max_in_flight=1000):
         async def no_metrics(path):
@@ -198,6 +200,6 @@ async def test_every_request_ends_with_its_own_reply_within_capacity(searches, c
 
 async def test_a_server_that_takes_no_lists_gets_one_prompt_a_request(scheduling):
     model = FakeModel()
-    model.max_batch_prompts = 1
+    model.abilities = replace(VLLM, max_batch_prompts=1)
     await (await scheduling(model).admit()).read(model, ["x", "y"], READOUT)
     assert model.batches == [["x"], ["y"]]
