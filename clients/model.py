@@ -11,8 +11,11 @@ from loomwork.clients.errors import BadReply, JobError, RequestRejected
 from loomwork.clients.pool import Pin, ReplicaPool
 from loomwork.clients.replica import Replica
 from loomwork.clients.requests import (
+    ClassLogits,
     Dialogue,
+    Likelihood,
     Prompt,
+    Query,
     Reading,
     Readout,
     Sample,
@@ -22,6 +25,10 @@ from loomwork.clients.requests import (
 from loomwork.clients.startup import START_ATTEMPTS
 from loomwork.clients.tasks import gather
 from loomwork.clients.tokenizer import RemoteTokenizer
+from loomwork.clients.vllm import VllmClient
+from loomwork.clients.vllm_classes import read_class_logits
+from loomwork.clients.vllm_likelihood import read_likelihoods
+from loomwork.clients.vllm_top import read_top_tokens
 from loomwork.clients.wire import Choice, Quantize, Task
 
 UNKNOWN_CONTEXT = 2**31  # so that only the server finds a prompt too long
@@ -57,10 +64,10 @@ class Model:
         )
 
     async def read(
-        self, prompts: Sequence[Prompt], readout: Readout, pin: Pin | None = None
+        self, prompts: Sequence[Prompt], query: Query, pin: Pin | None = None
     ) -> list[Reading]:
         return await self.pool.call(
-            lambda client: client.read(prompts, readout), pin, _canary(readout, prompts[0])
+            lambda client: _read(client, prompts, query), pin, _canary(query, prompts[0])
         )
 
     def stream(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Choice]:
@@ -69,7 +76,7 @@ class Model:
             prompt, sampling
         )
 
-    async def check(self, kind: Sampling | Readout, chat: bool = False) -> None:
+    async def check(self, kind: Sampling | Query, chat: bool = False) -> None:
         """Refuse the job now if a replica cannot serve such requests, before every row fails."""
         like, _ = trivial_request(chat and not self.tokenizer)
 
@@ -85,13 +92,24 @@ class Model:
         await gather(check_replica(each.client) for each in self.pool.replicas if each.is_up)
 
 
-def _canary(kind: Sampling | Readout, like: Prompt) -> _Send:
+def _read(client: Client, prompts: Sequence[Prompt], query: Query) -> Awaitable[list[Reading]]:
+    if isinstance(query, Readout):
+        return client.read(prompts, query)
+    assert isinstance(client, VllmClient)  # a job that needs this is refused on other dialects
+    if isinstance(query, ClassLogits):
+        return read_class_logits(client, prompts, query)
+    if isinstance(query, Likelihood):
+        return read_likelihoods(client, prompts, query)
+    return read_top_tokens(client, prompts, query)
+
+
+def _canary(kind: Sampling | Query, like: Prompt) -> _Send:
     """The smallest request of a kind, by the route that `like` takes."""
 
     async def send(client: Client) -> object:
         prompt, max_tokens = trivial_request(isinstance(like, Dialogue))
-        if isinstance(kind, Readout):
-            return await client.read([prompt], kind)
+        if not isinstance(kind, Sampling):
+            return await _read(client, [prompt], kind)
         return await client.sample(
             [prompt], replace(kind, n=1, max_tokens=max_tokens, min_tokens=0)
         )

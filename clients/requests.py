@@ -81,6 +81,10 @@ class Sample(Struct, frozen=True, gc=False):
     ends_mid_character: bool = False
     num_tokens: int = 0
 
+    @property
+    def size(self) -> int:
+        return len(self.token_ids) or self.num_tokens
+
 
 class Readout(Struct, frozen=True):
     """Read the log-probabilities of named tokens in the position after a prompt.
@@ -94,9 +98,32 @@ class Readout(Struct, frozen=True):
     answers: tuple[tuple[str, ...], ...] = ()
 
 
+class TopTokens(Struct, frozen=True, tag=True):
+    """Read the likeliest tokens in the position after a prompt, the likeliest first."""
+
+    count: int
+
+
+class Likelihood(Struct, frozen=True, tag=True):
+    """Read the sum of the log-probabilities of a prompt's own tokens, from number `start` on."""
+
+    start: int = 1  # nothing predicts a first token
+
+
+class ClassLogits(Struct, frozen=True, tag=True):
+    """Read the outputs of a classification head, before any softmax or sigmoid."""
+
+    add_special_tokens: bool = True
+
+
+# Each gives the same reading whenever it is asked. Only vLLM's dialect has the last three.
+Query: TypeAlias = Readout | TopTokens | Likelihood | ClassLogits
+
+
 class Reading(Struct, frozen=True, gc=False):
-    """Finite log-probabilities, in the order of the readout's `token_ids` or `answers`."""
+    """Finite values, in the order of a readout's `token_ids` or `answers`, or as a query says."""
 
     logprobs: list[float]
     num_prompt_tokens: int
     coverage: float | None = None  # of `answers`: the probability that was really listed
+    token_ids: tuple[int, ...] = ()  # of top tokens

@@ -10,10 +10,11 @@ from loomwork.clients.errors import RowError
 from loomwork.clients.requests import Usage
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator import hashing, records
-from loomwork.orchestrator.job import SearchSettings
 from loomwork.orchestrator.journal import Journal
+from loomwork.orchestrator.next_tokens import NextTokens
 from loomwork.orchestrator.progress import EventSink, Progress
 from loomwork.orchestrator.scorers import Case, Scorer, combine
+from loomwork.orchestrator.settings.search import SearchSettings
 from loomwork.orchestrator.steps import Stepper
 from loomwork.orchestrator.tree import Node, Score, Step
 
@@ -36,13 +37,18 @@ class Context:
         journal: Journal,
         progress: Progress,
         on_event: EventSink | None,
+        next_tokens: NextTokens | None = None,
     ) -> None:
         self.settings = settings
         self.index = index
         self.root = Node(0, hashing.digest(seed, index), None, stepper.first_step())
         self.root.state = "committed"
         self.nodes = [self.root]
+        self.num_spent = 0  # of the budget
         self.usage = Usage()
+        self.details: dict[str, Any] = {}  # a strategy's own, for the row's record
+        self.keeps_order = False  # of the strategy's results, which are otherwise listed by score
+        self._next_tokens = next_tokens
         self._stepper = stepper
         self._scorers = scorers
         self._case = case
@@ -71,7 +77,7 @@ class Context:
 
         async def ask() -> list[Step]:
             steps = await stepper.sample(parent, sampling)
-            self._count(steps, share=n / self.settings.budget)
+            self._count(len(steps), sum([step.num_tokens for step in steps]))
             return steps
 
         request_hash = hashing.digest(self._row_hash, parent.token_ids, sampling)
@@ -81,6 +87,7 @@ class Context:
             for i, step in enumerate(steps)
         ]
         self.nodes += children
+        self.num_spent += len(children)
         self.usage.generated_tokens += sum([step.num_tokens for step in steps])
         self.usage.prompt_tokens += stepper.prompt.num_tokens + parent.num_tokens
         return children
@@ -114,6 +121,31 @@ class Context:
         await self.score(children)
         return children
 
+    async def next_tokens(self, parents: Sequence[Node]) -> list[list[Step]]:
+        """Each parent's likeliest next tokens, the likeliest first, as steps to `attach`."""
+        stepper, reader = self._stepper, self._next_tokens
+        assert reader
+
+        async def ask() -> list[list[Step]]:
+            steps = await reader.after(stepper, parents)
+            self._count(len(parents), len(parents))
+            return steps
+
+        place = self._claim_place(hashing.digest("next", [node.key for node in parents]))
+        request_hash = hashing.digest(self._row_hash, [node.token_ids for node in parents])
+        steps = await self._journal.reply(place, request_hash, list[list[Step]], ask)
+        self.usage.generated_tokens += len(parents)
+        self.usage.prompt_tokens += sum([stepper.prompt.num_tokens + p.num_tokens for p in parents])
+        self.num_spent += len(parents)
+        return steps
+
+    def attach(self, parent: Node, step: Step) -> Node:
+        """Give `parent` a child that costs nothing, since its step is known."""
+        child = parent.add_child(self._num_ids, self._claim_place(parent.key), step)
+        self._num_ids += 1
+        self.nodes.append(child)
+        return child
+
     def uniform(self, node: Node, purpose: str) -> float:
         """A draw from (0, 1), fixed by the job's seed, the row, the node's path and `purpose`."""
         return hashing.uniform(node.key, purpose)
@@ -135,8 +167,8 @@ class Context:
         self._num_places[subject] += 1
         return hashing.digest(subject, self._num_places[subject])
 
-    def _count(self, steps: list[Step], share: float) -> None:
-        progress = self._progress
-        progress.num_nodes += len(steps)
-        progress.num_generated_tokens += sum([step.num_tokens for step in steps])
+    def _count(self, num_nodes: int, num_tokens: int) -> None:
+        progress, share = self._progress, num_nodes / self.settings.budget
+        progress.num_nodes += num_nodes
+        progress.num_generated_tokens += num_tokens
         progress.live_shares[self.index] = progress.live_shares.get(self.index, 0) + share

@@ -1,15 +1,17 @@
 """A job's settings. `docs/jobs.md` says what each one means."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from loomwork.orchestrator.settings.enumeration import NODES_PER_RESULT
 from loomwork.orchestrator.settings.launch import LaunchSettings
 from loomwork.orchestrator.settings.models import GeneratorSettings, ModelSettings
 from loomwork.orchestrator.settings.operation import ClusterSettings, LimitSettings, MetricsSettings
-from loomwork.orchestrator.settings.python import PythonSettings
 from loomwork.orchestrator.settings.questions import QuestionsSettings
+from loomwork.orchestrator.settings.scorers import ScorerSettings
+from loomwork.orchestrator.settings.search import SearchSettings
 from loomwork.orchestrator.settings.section import SECTIONS, Chat, Count, Section, Text
 from loomwork.orchestrator.shards import Shard
 
@@ -23,36 +25,10 @@ class InputSettings(Section):
     shard: Annotated[str, AfterValidator(lambda text: str(Shard.parse(text)))] = "0/1"
 
 
-class SearchSettings(Section):
-    """A size of 0 stands for one that was left unset; `Job` works those out."""
-
-    strategy: Literal["weave", "best_of_n"] = "weave"
-    budget: Count = 0
-    round_budget: Count = 0
-    n_expand: Count = 4
-    beam_width: Count = 0
-    max_lookahead: Count = 3
-    temperature: float = Field(default=0.25, ge=0)
-    results: Count = 1
-    complete: bool = True
-
-
 class LocalSettings(Section):
     cache_gib: float | None = Field(default=None, gt=0)
     replicas: Count = 1
     gpus: int | None = Field(default=None, ge=0)
-
-
-def _kind(scorer: Any) -> str:
-    if isinstance(scorer, dict):
-        return str(scorer.get("kind", "questions"))
-    return getattr(scorer, "kind", "questions")
-
-
-ScorerSettings = Annotated[
-    Annotated[QuestionsSettings, Tag("questions")] | Annotated[PythonSettings, Tag("python")],
-    Discriminator(_kind),
-]
 
 
 class Job(Section):
@@ -89,6 +65,8 @@ class Job(Section):
         if search.strategy == "weave":
             # A round commits one step, so this many rounds reach the end of a response.
             budget = round_budget * math.ceil(generator.max_tokens / generator.step_tokens)
+        elif search.strategy == "enumerate":
+            budget = search.results * NODES_PER_RESULT
         else:
             budget = search.results * (_DEFAULT_SAMPLES if self.scorer else 1)
         budget = search.budget or budget

@@ -16,6 +16,7 @@ class Result(Struct, omit_defaults=True):
     logprob: float | None
     finish: Finish | Literal["budget"]
     truncated: bool = False
+    details: dict[str, Any] | None = None
 
 
 class RowRecord(Struct):
@@ -28,6 +29,7 @@ class RowRecord(Struct):
     nodes: int = 0
     results: list[Result] = []
     usage: Usage = field(default_factory=Usage)
+    details: dict[str, Any] = {}
 
 
 def to_result(node: Node) -> Result:
@@ -39,6 +41,7 @@ def to_result(node: Node) -> Result:
         node.logprob,
         node.step.finish or "budget",
         score.truncated if score else False,
+        node.details,
     )
 
 
@@ -56,6 +59,7 @@ def describe_node(node: Node) -> dict[str, Any]:
         "scores": score.parts if score else {},
         "coverage": score.coverage if score else {},
         "truncated": score.truncated if score else False,
+        "details": node.details,
     }
 
 

@@ -10,6 +10,7 @@ from loomwork.clients.tasks import gather
 from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Journal
+from loomwork.orchestrator.next_tokens import NextTokens
 from loomwork.orchestrator.progress import EventSink, Progress
 from loomwork.orchestrator.prompts import PromptBuilder
 from loomwork.orchestrator.records import RowRecord, describe_tree, to_result
@@ -30,6 +31,7 @@ class Searcher:
     strategy: Strategy
     progress: Progress
     on_event: EventSink | None
+    next_tokens: NextTokens
 
     async def search(
         self, index: int, row: Any, ticket: Ticket, journal: Journal
@@ -48,16 +50,18 @@ class Searcher:
                 journal=journal,
                 progress=self.progress,
                 on_event=self.on_event,
+                next_tokens=self.next_tokens,
             )
-            record.usage = context.usage
+            record.usage, record.details = context.usage, context.details
             chosen = await self.strategy(context)
-            record.nodes = len(context.nodes) - 1
+            record.nodes = context.num_spent
             if self.job.search.complete:
                 chosen = await gather(_complete(context, node) for node in chosen)
         except RowError as error:
             record.status, record.error = "failed", str(error)
             return record, None
-        chosen = sorted(chosen, key=lambda node: -node.value)
+        if not context.keeps_order:
+            chosen = sorted(chosen, key=lambda node: -node.value)
         record.results = [to_result(node) for node in chosen]
         tree = describe_tree(prompt.text, context.nodes, chosen)
         for node in context.nodes:

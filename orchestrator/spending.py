@@ -8,7 +8,7 @@ from msgspec import Struct, json
 
 from loomwork.clients.errors import JobError, RunStopped
 from loomwork.clients.model import Model
-from loomwork.clients.requests import Dialogue, Prompt, Readout, Sampling
+from loomwork.clients.requests import Dialogue, Prompt, Query, Sampling
 from loomwork.orchestrator.settings.models import ModelSettings
 from loomwork.orchestrator.settings.operation import LimitSettings
 
@@ -75,7 +75,7 @@ class Spending:
 
     @asynccontextmanager
     async def allowance(
-        self, model: Model, prompts: Sequence[Prompt], kind: Sampling | Readout
+        self, model: Model, prompts: Sequence[Prompt], kind: Sampling | Query
     ) -> AsyncIterator[None]:
         """Wait until the most that a request could cost fits under the caps, or stop the run."""
         n, max_tokens = (kind.n, kind.max_tokens) if isinstance(kind, Sampling) else (1, 1)

@@ -46,9 +46,9 @@ class Stepper:
                 f"the prompt has {prompt.num_tokens} tokens, which leaves no room in the "
                 f"generator's context of {model.context_tokens}"
             )
-        self._settings = settings
-        self._model = model
-        self._ticket = ticket
+        self.settings = settings
+        self.model = model
+        self.ticket = ticket
         self._num_prompt_chars: int | None = None
 
     def first_step(self) -> Step:
@@ -58,22 +58,22 @@ class Stepper:
 
     def sampling(self, parent: Node, n: int, num_tokens: int) -> Sampling:
         return sampling_for(
-            self._settings,
+            self.settings,
             n,
             min(num_tokens, self.max_tokens - parent.num_tokens),
-            self._settings.min_tokens - parent.num_tokens,
+            self.settings.min_tokens - parent.num_tokens,
             with_stop=not parent.step.ends_mid_character,  # it would be found in the prompt
         )
 
     async def sample(self, parent: Node, sampling: Sampling) -> list[Step]:
         prefix = (*self.prompt.token_ids, *parent.token_ids)
-        if sampling.n <= self._model.abilities.max_choices:
-            samples = await self._ticket.sample(self._model, prefix, sampling)
+        if sampling.n <= self.model.abilities.max_choices:
+            samples = await self.ticket.sample(self.model, prefix, sampling)
         else:
-            samples = await sample_in_parts(self._ticket, self._model, prefix, sampling)
+            samples = await sample_in_parts(self.ticket, self.model, prefix, sampling)
         before = parent.text
         steps = (self._to_step(parent, before, sample, sampling) for sample in samples)
-        if parent.step.ends_mid_character or self._settings.stop:
+        if parent.step.ends_mid_character or self.settings.stop:
             return await gather(steps)
         return [await step for step in steps]  # these seldom wait, so tasks would only cost time
 
@@ -88,7 +88,7 @@ class Stepper:
         else:
             text = before + sample.text
 
-        stops, num_held = self._settings.stop, sampling.min_tokens
+        stops, num_held = self.settings.stop, sampling.min_tokens
         found = find_stop(text, stops, len(before)) if num_held < len(token_ids) else None
         is_servers = found and sample.finish == "stop" and found.end == len(text)
         if found and num_held and not is_servers:
@@ -117,8 +117,8 @@ class Stepper:
 
     async def _decode(self, parent: Node, token_ids: list[int]) -> str:
         """The whole response with these tokens added, less an unfinished last character."""
-        assert self._model.tokenizer
-        decode = self._model.tokenizer.decode
+        assert self.model.tokenizer
+        decode = self.model.tokenizer.decode
         if self._num_prompt_chars is None:
             self._num_prompt_chars = len(await decode(self.prompt.token_ids))
         all_ids = [*self.prompt.token_ids, *parent.token_ids, *token_ids]

@@ -17,13 +17,13 @@ class TextStepper(Stepper):
         prompt, before = self.prompt.untokenized, parent.text
         assert prompt is not None
         sent = prompt + before if isinstance(prompt, str) else prompt
-        samples = await sample_in_parts(self._ticket, self._model, sent, sampling)
+        samples = await sample_in_parts(self.ticket, self.model, sent, sampling)
         if not (samples := [sample for sample in samples if sample.finish != "refused"]):
-            raise RowError(f"{self._model.name} refused to answer, or a content filter stopped it")
+            raise RowError(f"{self.model.name} refused to answer, or a content filter stopped it")
         if not isinstance(prompt, str):  # a model that reasons may spend every token unseen
             samples = [sample for sample in samples if sample.text or sample.finish != "length"]
         if not samples:
-            raise RowError(f"{self._model.name} had not begun its answer at generator.max_tokens")
+            raise RowError(f"{self.model.name} had not begun its answer at generator.max_tokens")
         return [self._step(parent, before, sample) for sample in samples]
 
     def _step(self, parent: Node, before: str, sample: Sample) -> Step:
@@ -37,7 +37,7 @@ class TextStepper(Stepper):
             if can_go_on and parent.num_tokens + sample.num_tokens < self.max_tokens:
                 finish = None
         end = len(text)
-        if found := find_stop(text, self._settings.stop, len(before)):
+        if found := find_stop(text, self.settings.stop, len(before)):
             text, end, finish = text[: found.start], found.end, "stop"
         # Without ids, there is no telling which tokens were cut off.
         logprob = sum(sample.logprobs) if sample.logprobs and end == len(whole) else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -53,6 +53,7 @@ class Node:
     score: Score | None = None
     state: Literal["open", "committed", "pruned"] = "open"
     children: list[Node] = field(default_factory=list)
+    details: dict[str, Any] | None = None  # a strategy's own, for the result and the tree
 
     def add_child(self, id: int, key: bytes, step: Step) -> Node:
         num_tokens = self.num_tokens + step.num_tokens

@@ -18,9 +18,8 @@ from loomwork.clients.model import Model
 from loomwork.clients.monitor import Monitor
 from loomwork.clients.pool import Displaced, Pin, Unwelcome
 from loomwork.clients.replica import now
-from loomwork.clients.requests import Prompt, Reading, Readout, Sample, Sampling
+from loomwork.clients.requests import Prompt, Query, Reading, Sample, Sampling
 from loomwork.clients.tasks import gather, task_group
-from loomwork.orchestrator.scheduler.footprint import num_tokens_of
 from loomwork.orchestrator.scheduler.placement import Batch, Fleet, Seat
 from loomwork.orchestrator.scheduler.requests import Answer, Kind
 from loomwork.orchestrator.spending import Spending
@@ -43,10 +42,8 @@ class Ticket:
         groups: list[list[Sample]] = await self.scheduler.ask(self, model, [prompt], sampling)
         return groups[0]
 
-    async def read(
-        self, model: Model, prompts: Sequence[Prompt], readout: Readout
-    ) -> list[Reading]:
-        return await self.scheduler.ask(self, model, prompts, readout)
+    async def read(self, model: Model, prompts: Sequence[Prompt], query: Query) -> list[Reading]:
+        return await self.scheduler.ask(self, model, prompts, query)
 
     def count_activity(self, change: int) -> None:
         was_idle = not self.num_active_seats
@@ -158,7 +155,7 @@ async def _call(model: Model, batch: Batch, pin: Pin) -> Sequence[object]:
     replies: Sequence[object]
     if isinstance(kind, Sampling):
         replies = groups = await model.sample(prompts, kind, pin)
-        num_tokens = sum([num_tokens_of(sample) for samples in groups for sample in samples])
+        num_tokens = sum([sample.size for samples in groups for sample in samples])
     else:
         replies, num_tokens = await model.read(prompts, kind, pin), len(prompts)
     batch.lane.replica.window.on_reply(batch.num_sequences, num_tokens, now())

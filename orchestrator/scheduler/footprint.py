@@ -79,7 +79,7 @@ class Footprint:
             prompt_tokens, added = reply.num_prompt_tokens, block_tokens
         else:
             prompt_tokens = estimate_tokens(prompt)
-            added = sum(num_tokens_of(sample) + block_tokens for sample in reply)
+            added = sum(sample.size + block_tokens for sample in reply)
         last, total = self._wave.get(family) or (self._others[family], 0.0)
         self._wave[family] = prompt, total + added + prompt_tokens * _own_share(prompt, last)
 
@@ -89,10 +89,6 @@ class Footprint:
                 total = self.reused[family] = max(total, self._peaks[family])
             self._peaks[family] = total
         self._wave.clear()
-
-
-def num_tokens_of(sample: Sample) -> int:
-    return len(sample.token_ids) or sample.num_tokens
 
 
 def _own_share(prompt: Prompt, other: Prompt) -> float:

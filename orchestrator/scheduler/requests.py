@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from loomwork.clients.requests import Prompt, Reading, Readout, Sampling
+from loomwork.clients.requests import Prompt, Query, Reading, Sampling
 from loomwork.orchestrator.hashing import digest
 
 _MAX_REMEMBERED_READINGS = 2**16
 
-Kind: TypeAlias = Sampling | Readout
+Kind: TypeAlias = Sampling | Query
 
 
 class Answer:

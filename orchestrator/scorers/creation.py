@@ -1,0 +1,19 @@
+"""Makes a job's scorers from their settings and connected models."""
+
+from loomwork.orchestrator.models import Models, as_served, shares_generator
+from loomwork.orchestrator.scheduler import Ticket
+from loomwork.orchestrator.scorers import Scorer
+from loomwork.orchestrator.scorers.questions import QuestionScorer
+from loomwork.orchestrator.settings.scorers import ScorerSettings
+
+
+async def create_scorer(
+    number: int, settings: ScorerSettings, models: Models, ticket: Ticket
+) -> tuple[Scorer, ScorerSettings]:
+    """The settings come back with the choices that they left open made."""
+    if settings.kind == "python":
+        return models.python_scorers[number], models.python_scorers[number].settings
+    judge = models.judges[number]
+    scorer = await QuestionScorer.create(settings, judge, ticket)
+    is_shared = shares_generator(settings)
+    return scorer, scorer.settings if is_shared else as_served(scorer.settings, judge)
