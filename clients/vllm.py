@@ -92,8 +92,8 @@ class VllmClient:
         body = wire.TokenizeRequest(self.model, text, add_special_tokens=add_special_tokens)
         return (await self.transport.call("/tokenize", body, wire.Tokenized)).tokens
 
-    async def tokenize_chat(self, messages: list[Message]) -> list[int]:
-        body = wire.TokenizeRequest(self.model, messages=messages)
+    async def tokenize_chat(self, messages: list[Message], is_open: bool = True) -> list[int]:
+        body = wire.TokenizeRequest(self.model, messages=messages, add_generation_prompt=is_open)
         return (await self.transport.call("/tokenize", body, wire.Tokenized)).tokens
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
