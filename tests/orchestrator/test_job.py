@@ -58,7 +58,7 @@ def test_search_sizes_follow_from_max_tokens():
         ("budget", "KEY=VALUE"),
         ("scorer.weight=a", r"^scorer\.0\.weight: must be a valid number$"),
         ("scorer=[1]", r"^scorer\.0: must be a section of settings$"),
-        ("scorer.kind=pyton", "^scorer.0.kind: must be one of 'questions', 'python'$"),
+        ("scorer.kind=pyton", "^scorer.0.kind: must be one of 'questions', .*'python'$"),
         ("scorer.function=a.py:b", 'needs kind = "python"'),
         ("scorer=[{kind='python'}]", "^scorer.0.function: Field required$"),
         ("scorer=[{kind='python', function='a.py'}]", "must be a file and a name in it"),
