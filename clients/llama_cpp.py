@@ -120,10 +120,10 @@ class LlamaCppClient:
         body = {"model": self.model, "content": text, "add_special": add_special_tokens}
         return (await self.transport.call("/tokenize", body, _Tokens)).tokens
 
-    async def tokenize_chat(self, messages: list[Message]) -> list[int]:
+    async def tokenize_chat(self, messages: list[Message], is_open: bool = True) -> list[int]:
         if not self._has_template:
             raise RequestRejected(f"{self.model} has no chat template")
-        body = {"model": self.model, "messages": messages}
+        body = {"model": self.model, "messages": messages, "add_generation_prompt": is_open}
         text = (await self.transport.call("/apply-template", body, wire.Detokenized)).prompt
         # Some builds leave the template's BOS to the tokenizer, and others write it.
         bare, framed = await gather(self.tokenize(text, add) for add in (False, True))

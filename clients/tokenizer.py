@@ -63,8 +63,8 @@ class RemoteTokenizer:
         lead, token_ids = await self._tokenize("\n"), await self.encode("\n" + text)
         return token_ids[len(lead) :] if token_ids[: len(lead)] == lead else await self.encode(text)
 
-    async def encode_chat(self, messages: list[Message]) -> list[int]:
-        token_ids = await self._call(lambda client: client.tokenize_chat(messages))
+    async def encode_chat(self, messages: list[Message], is_open: bool = True) -> list[int]:
+        token_ids = await self._call(lambda client: client.tokenize_chat(messages, is_open))
         if any(_CUT in text for message in messages for text in message.values()):
             return await self.encode(await self.decode(token_ids))
         return token_ids

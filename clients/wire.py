@@ -162,6 +162,7 @@ class Classification(Struct):
     id: str = ""
     created: int = 0
     object: str = "list"
+    labels: list[str] | None = None  # the local process's extension: vLLM names only the winner
 
 
 class TokenizeRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -169,6 +170,7 @@ class TokenizeRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
     prompt: str | None = None
     messages: list[Message] | None = None
     add_special_tokens: bool | None = None  # left out: true for a prompt, false for messages
+    add_generation_prompt: bool = True
 
 
 class Tokenized(Struct):

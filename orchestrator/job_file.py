@@ -80,8 +80,6 @@ def _describe(error: ValidationError) -> str:
             del place[2:3]  # the kind, which pydantic puts after the number
         if problem["type"] == "union_tag_invalid":
             place, message = [*place, "kind"], f"must be one of {problem['ctx']['expected_tags']}"
-        elif message.startswith("Value error, unknown setting 'function'") and place[1:]:
-            message = 'a scorer with a function needs kind = "python"'
         elif "chat" in place:  # pydantic reports each member of a union
             place, message = place[: place.index("chat") + 1], 'must be true, false or "auto"'
         elif place == ["scorer"]:

@@ -49,7 +49,7 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
     judges = {
         i: job.generator if shares_generator(scorer) else scorer
         for i, scorer in enumerate(job.scorer)
-        if scorer.kind == "questions"
+        if scorer.kind != "python"
     }
     roles: dict[str, ModelSettings] = {"generator": job.generator}
     roles |= {f"scorer.{i}": judge for i, judge in judges.items()}

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,6 @@ from loomwork.clients.tokenizer import RemoteTokenizer
 from loomwork.orchestrator.job import InputSettings
 from loomwork.orchestrator.templates import Template
 
-JUDGE_FIELDS = frozenset({"prompt", "response", "question"})
 DEFAULT_TEMPLATE = InputSettings().template
 
 
@@ -22,6 +21,7 @@ class RowPrompt:
     response_start: str
     token_ids: tuple[int, ...]  # with the start of the response
     untokenized: str | Dialogue | None = None  # in their place, and without that start
+    messages: Sequence[Message] = ()  # unescaped, if a chat template is in use
 
     @property
     def num_tokens(self) -> int:
@@ -48,14 +48,16 @@ class PromptBuilder:
                 raise RowError("the row is a conversation, but no chat template is in use")
             text = "\n\n".join(f"{m['role'].capitalize()}: {m['content']}" for m in conversation)
             if not self._tokenizer:
-                return RowPrompt(text, start, (), Dialogue.of(conversation))
+                return RowPrompt(text, start, (), Dialogue.of(conversation), conversation)
             messages = await self._tokenizer.escape_messages(conversation)
         else:
             text, escaped = await self._fill(self._template, row)
             if not text.strip():
                 raise RowError("the prompt is empty")
+            conversation = [{"role": "user", "content": text}] if self.chat else []
             if not self._tokenizer:
-                return RowPrompt(text, start, (), Dialogue.asking(text) if self.chat else text)
+                untokenized = Dialogue.of(conversation) if self.chat else text
+                return RowPrompt(text, start, (), untokenized, conversation)
             if not self.chat:
                 token_ids = await self._tokenizer.encode(escaped + escaped_start, True)
                 return RowPrompt(text, start, tuple(token_ids))
@@ -63,7 +65,7 @@ class PromptBuilder:
         token_ids = await self._tokenizer.encode_chat(messages)
         if start:
             token_ids += await self._tokenizer.encode_continuation(escaped_start)
-        return RowPrompt(text, start, tuple(token_ids))
+        return RowPrompt(text, start, tuple(token_ids), None, conversation)
 
     async def _fill(self, template: Template, row: Mapping[str, Any]) -> tuple[str, str]:
         """As people read it, and as the tokenizer must: only the template can hold controls."""

@@ -46,7 +46,7 @@ class Searcher:
                 settings=self.job.search,
                 stepper=stepper(self.job.generator, self.generator, ticket, prompt),
                 scorers=self.scorers,
-                case=Case(prompt.text, row, ticket),
+                case=Case(prompt.text, row, ticket, prompt.messages),
                 journal=journal,
                 progress=self.progress,
                 on_event=self.on_event,

@@ -5,7 +5,7 @@ from typing import Any
 
 from loomwork.clients.errors import JobError
 from loomwork.orchestrator.job import Job
-from loomwork.orchestrator.prompts import DEFAULT_TEMPLATE, JUDGE_FIELDS, no_column
+from loomwork.orchestrator.prompts import DEFAULT_TEMPLATE, no_column
 from loomwork.orchestrator.templates import Template
 
 
@@ -23,8 +23,8 @@ def survey(job: Job, rows: Iterable[Any]) -> int:
     if not (job.input.template == DEFAULT_TEMPLATE and "messages" in columns):
         needed |= Template(job.input.template).names
     for scorer in job.scorer:
-        if scorer.kind == "questions":
-            needed |= Template(scorer.template).names - JUDGE_FIELDS
+        if scorer.kind != "python":
+            needed |= scorer.columns
     if missing := needed - columns.keys():
         hint = ". Name another with --set 'input.template={NAME}'" if "prompt" in missing else ""
         raise JobError(f"the input has {no_column(min(missing), columns)}{hint}")

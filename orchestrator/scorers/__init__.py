@@ -1,11 +1,21 @@
 """What a scorer is, and how several make one score."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+from loomwork.clients.errors import JobError, RowError
+from loomwork.clients.requests import Message
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.tree import Score
+
+T = TypeVar("T")
+
+_TRIAL_PROMPT = "Write about a morning."
+_TRIAL_RESPONSES = (
+    "Ana opened the shutters and laughed to see the sun.",
+    "It rained, the bus never came, and he lost his job.",
+)
 
 
 @dataclass(frozen=True)
@@ -15,6 +25,7 @@ class Case:
     prompt: str
     row: Mapping[str, Any]
     ticket: Ticket
+    messages: Sequence[Message] = ()  # that a response replies to, unless it continues `prompt`
 
 
 class Scorer(Protocol):
@@ -38,3 +49,17 @@ def combine(scorers: Sequence[Scorer], scores: Sequence[Score]) -> Score:
                 coverage[label] = score.coverage[name]
     truncated = any(score.truncated for score in scores)
     return Score(value, parts, coverage, truncated, sum(s.num_prompt_tokens for s in scores))
+
+
+async def try_out(
+    score: Callable[[Case, Sequence[str]], Awaitable[T]],
+    columns: Iterable[str],
+    ticket: Ticket,
+    subject: str,
+) -> T:
+    """On two trial texts, so that what would fail every row ends the run at its start."""
+    case = Case(_TRIAL_PROMPT, dict.fromkeys(columns, "..."), ticket)
+    try:
+        return await score(case, _TRIAL_RESPONSES)
+    except RowError as error:
+        raise JobError(f"{subject} cannot be used: {error}") from error

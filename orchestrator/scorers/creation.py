@@ -4,6 +4,7 @@ from loomwork.orchestrator.models import Models, as_served, shares_generator
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Scorer
 from loomwork.orchestrator.scorers.questions import QuestionScorer
+from loomwork.orchestrator.scorers.reward import RewardScorer
 from loomwork.orchestrator.settings.scorers import ScorerSettings
 
 
@@ -13,7 +14,12 @@ async def create_scorer(
     """The settings come back with the choices that they left open made."""
     if settings.kind == "python":
         return models.python_scorers[number], models.python_scorers[number].settings
-    judge = models.judges[number]
-    scorer = await QuestionScorer.create(settings, judge, ticket)
-    is_shared = shares_generator(settings)
-    return scorer, scorer.settings if is_shared else as_served(scorer.settings, judge)
+    model = models.judges[number]
+    scorer: QuestionScorer | RewardScorer
+    match settings.kind:
+        case "questions":
+            scorer = await QuestionScorer.create(settings, model, ticket)
+        case "reward":
+            scorer = await RewardScorer.create(settings, model, ticket)
+    resolved = scorer.settings
+    return scorer, resolved if shares_generator(settings) else as_served(resolved, model)

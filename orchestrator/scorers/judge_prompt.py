@@ -3,18 +3,17 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from loomwork.clients.errors import RowError
 from loomwork.clients.model import Model
 from loomwork.clients.requests import Dialogue, Prompt
 from loomwork.clients.tokenizer import ChatFrame
-from loomwork.orchestrator.prompts import JUDGE_FIELDS, column_texts, escape_all
+from loomwork.orchestrator.prompts import column_texts, escape_all
 from loomwork.orchestrator.scorers import Case
-from loomwork.orchestrator.settings.questions import QuestionsSettings
+from loomwork.orchestrator.scorers.cutting import Draft, cut_to_fit
+from loomwork.orchestrator.settings.questions import JUDGE_FIELDS, QuestionsSettings
 from loomwork.orchestrator.templates import Template
 
 # Room for the answer, a BOS, and tokens that merge differently beside another question or text.
 _SPARE_TOKENS = 8
-_MIN_RESPONSE_CHARS = 16
 # For counting without a tokenizer. English has about four, so most texts are overcounted.
 _BYTES_PER_TOKEN = 3
 _MAX_REMEMBERED_COUNTS = 4096
@@ -91,23 +90,13 @@ class JudgePrompts:
     async def _cut_to_fit(
         self, columns: Mapping[str, str], prompt: str, response: str
     ) -> tuple[list[str], bool]:
-        """Cut the prompt and then the response, each from the left, and leave some of both."""
-        min_prompt_chars = self._max_tokens // 8 if "prompt" in self.template.names else len(prompt)
-        is_cut = False
-        while True:
+        async def write(prompt: str, response: str) -> Draft[list[str]]:
             escaped = await self._escape(response)
             texts = [escaped.join(form) for form in await self._forms(columns, prompt)]
-            count = await self._max_count(texts)
-            if count <= self._max_tokens:
-                return texts, is_cut
-            is_cut = True
-            excess_chars = math.ceil((count - self._max_tokens + 1) * len(texts[0]) / count)
-            if len(prompt) > min_prompt_chars:
-                prompt = prompt[min(excess_chars, len(prompt) - min_prompt_chars) :]
-            elif len(response) > _MIN_RESPONSE_CHARS:
-                response = response[min(excess_chars, len(response) - _MIN_RESPONSE_CHARS) :]
-            else:
-                raise RowError("the judge's template and question leave no room in its context")
+            return Draft(texts, await self._max_count(texts), len(texts[0]))
+
+        shown = prompt if "prompt" in self.template.names else ""
+        return await cut_to_fit(write, shown, response, self._max_tokens)
 
     async def _max_count(self, texts: Sequence[str]) -> int:
         if not self._tokenizer:

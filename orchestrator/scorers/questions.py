@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Self
 
-from loomwork.clients.errors import JobError, RowError
+from loomwork.clients.errors import JobError
 from loomwork.clients.log import log
 from loomwork.clients.model import Model
 from loomwork.orchestrator.access import resolve_chat
 from loomwork.orchestrator.scheduler import Ticket
-from loomwork.orchestrator.scorers import Case
+from loomwork.orchestrator.scorers import Case, try_out
 from loomwork.orchestrator.scorers.judge_prompt import JudgePrompts
 from loomwork.orchestrator.scorers.judges import Judge, Verdict, choose_method, create_judge
 from loomwork.orchestrator.settings.questions import QuestionsSettings
@@ -17,11 +17,6 @@ from loomwork.orchestrator.tree import Score
 
 # Coverage is the share of yes and no in a judge's first token. A willing judge's is near 1.
 _DOUBTFUL_COVERAGE = 0.5
-_TRIAL_PROMPT = "Write about a morning."
-_TRIAL_RESPONSES = (
-    "Ana opened the shutters and laughed to see the sun.",
-    "It rained, the bus never came, and he lost his job.",
-)
 
 
 class QuestionScorer:
@@ -62,11 +57,8 @@ class QuestionScorer:
         return Score(fmean(parts.values()), parts, coverage, truncated, num_prompt_tokens)
 
     async def _check_coverage(self, ticket: Ticket) -> None:
-        case = Case(_TRIAL_PROMPT, dict.fromkeys(self._prompts.template.names, "..."), ticket)
-        try:
-            scores = await self.score(case, _TRIAL_RESPONSES)
-        except RowError as error:
-            raise JobError(f"the judge {self._model.name} cannot be used: {error}") from error
+        subject = f"the judge {self._model.name}"
+        scores = await try_out(self.score, self.settings.columns, ticket, subject)
         coverage, question = min(
             (fmean(score.coverage[question] for score in scores), question)
             for question in self.settings.questions

@@ -5,10 +5,11 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from loomwork.clients.abilities import Judging
-from loomwork.orchestrator.settings.models import ModelSettings
-from loomwork.orchestrator.settings.section import Chat, Count, Text, Words
+from loomwork.orchestrator.settings.role import ModelScorerSettings
+from loomwork.orchestrator.settings.section import Count, Text, Words
 from loomwork.orchestrator.templates import Template
 
+JUDGE_FIELDS = frozenset({"prompt", "response", "question"})
 DEFAULT_JUDGE_TEMPLATE = '''\
 Read the response and answer the question about it.
 
@@ -22,12 +23,10 @@ Response:
 Question: {question} Answer only Yes or No.'''
 
 
-class QuestionsSettings(ModelSettings):
+class QuestionsSettings(ModelScorerSettings):
     kind: Literal["questions"] = "questions"
-    weight: float = 1.0
     questions: Words
     template: Text = DEFAULT_JUDGE_TEMPLATE
-    chat: Chat = "auto"
     answer_suffix: str = ""
     yes: Words = ["yes"]
     no: Words = ["no"]
@@ -38,6 +37,10 @@ class QuestionsSettings(ModelSettings):
     vote_smoothing: float = Field(default=1.0, gt=0)
     min_coverage: float = Field(default=0.05, ge=0, le=1)
 
+    @property
+    def columns(self) -> frozenset[str]:
+        return Template(self.template).names - JUDGE_FIELDS
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name in ("response", "question"):
@@ -45,8 +48,4 @@ class QuestionsSettings(ModelSettings):
                 raise ValueError(f"the template needs {{{name}}}")
         if len(set(self.questions)) < len(self.questions):
             raise ValueError("a question is there twice")
-        if self.model is None and not self.servers:
-            for name, field in ModelSettings.model_fields.items():
-                if getattr(self, name) != field.default:
-                    raise ValueError(f"this scorer uses the generator, so set generator.{name}")
         return self

@@ -2,10 +2,18 @@
 
 from typing import Annotated, Any
 
-from pydantic import Discriminator, Tag
+from pydantic import BeforeValidator, Discriminator, Tag
 
+from loomwork.orchestrator.settings.exchange import RewardSettings
 from loomwork.orchestrator.settings.python import PythonSettings
 from loomwork.orchestrator.settings.questions import QuestionsSettings
+from loomwork.orchestrator.settings.section import Section
+
+_KINDS: dict[str, type[Section]] = {
+    "questions": QuestionsSettings,
+    "reward": RewardSettings,
+    "python": PythonSettings,
+}
 
 
 def _kind(scorer: Any) -> str:
@@ -14,7 +22,19 @@ def _kind(scorer: Any) -> str:
     return getattr(scorer, "kind", "questions")
 
 
+def _refuse_other_kinds_settings(scorer: Any) -> Any:
+    if isinstance(scorer, dict) and (own := _KINDS.get(_kind(scorer))):
+        for key in scorer:
+            kinds = [f'"{kind}"' for kind, other in _KINDS.items() if key in other.model_fields]
+            if kinds and key not in own.model_fields:
+                raise ValueError(f"the setting {key!r} needs kind = {' or '.join(kinds)}")
+    return scorer
+
+
 ScorerSettings = Annotated[
-    Annotated[QuestionsSettings, Tag("questions")] | Annotated[PythonSettings, Tag("python")],
+    Annotated[QuestionsSettings, Tag("questions")]
+    | Annotated[RewardSettings, Tag("reward")]
+    | Annotated[PythonSettings, Tag("python")],
     Discriminator(_kind),
+    BeforeValidator(_refuse_other_kinds_settings),
 ]

@@ -37,15 +37,17 @@ def to_sequences(request: wire.ClassifyRequest, engine: Engine) -> list[Sequence
 def to_reply(
     request: wire.ClassifyRequest, engine: Engine, sequences: list[Sequence]
 ) -> wire.Classification:
-    data = []
+    data, names = [], engine.config.id2label
     for index, sequence in enumerate(sequences):
         logits = sequence.class_logits
-        label = engine.config.id2label.get(logits.index(max(logits)))
+        label = names.get(logits.index(max(logits)))
         values = logits if request.use_activation is False else _activate(logits, engine.config)
         data.append(wire.Classified(index, label, values, len(logits)))
     num_tokens = sum(len(sequence.prompt) for sequence in sequences)
     usage, name = wire.Usage(num_tokens, 0, num_tokens), f"classify-{uuid.uuid4().hex}"
-    return wire.Classification(request.model or "", data, usage, name, int(time.time()))
+    labels = [str(names[index]) for index in sorted(names)]
+    created = int(time.time())
+    return wire.Classification(request.model or "", data, usage, name, created, labels=labels)
 
 
 def _activate(logits: list[float], config: Any) -> list[float]:

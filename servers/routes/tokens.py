@@ -13,7 +13,8 @@ _MAX_CHARS_TO_COUNT = 2**22  # clients count the tokens of a long text in order 
 
 def tokenize(request: wire.TokenizeRequest, engine: Engine) -> wire.Tokenized:
     if request.messages:
-        text, add_special_tokens = render(request.messages, engine), False
+        text = render(request.messages, engine, request.add_generation_prompt)
+        add_special_tokens = False
     elif request.prompt is not None:
         text, add_special_tokens = request.prompt, True
     else:

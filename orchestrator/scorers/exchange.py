@@ -1,0 +1,79 @@
+"""Writes a prompt and a response as token ids, for a model that reads them and is asked nothing."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from loomwork.clients.errors import JobError
+from loomwork.clients.model import Model
+from loomwork.clients.requests import Message
+from loomwork.clients.tasks import gather
+from loomwork.clients.tokenizer import RemoteTokenizer
+from loomwork.orchestrator.prompts import column_texts, escape_all
+from loomwork.orchestrator.scorers import Case
+from loomwork.orchestrator.scorers.cutting import Draft, cut_to_fit, last_turns
+from loomwork.orchestrator.settings.exchange import EXCHANGE_FIELDS
+from loomwork.orchestrator.templates import Template
+
+
+class Tokens(NamedTuple):
+    ids: tuple[int, ...]
+    start: int = 1  # of those whose likelihood counts
+
+
+# Of a prompt and a response, either of which may have been cut.
+_Write: TypeAlias = Callable[[str, str], Awaitable[Draft[Tokens]]]
+Fitted: TypeAlias = list[tuple[Tokens, bool]]  # for each response, and whether it was cut
+
+
+class Exchanges:
+    def __init__(self, model: Model, kind: str) -> None:
+        if model.abilities.dialect != "vllm":
+            raise JobError(
+                f'kind = "{kind}" needs vLLM or the local process, but the server of '
+                f"{model.name} speaks {model.abilities.dialect}"
+            )
+        assert model.tokenizer
+        self._tokenizer: RemoteTokenizer = model.tokenizer
+        self._max_tokens = model.context_tokens - 1  # a server wants room to write one
+
+    async def templated(self, template: Template, case: Case, responses: Sequence[str]) -> Fitted:
+        columns = column_texts(template, case.row, EXCHANGE_FIELDS)
+
+        async def write(prompt: str, response: str) -> Draft[Tokens]:
+            values = columns | {"prompt": prompt, "response": response}
+            text = template.fill(await escape_all(self._tokenizer, values))
+            return _draft(await self._tokenizer.encode(text, True), len(text))
+
+        return await self._fit(write, case.prompt if "prompt" in template.names else "", responses)
+
+    async def conversations(self, case: Case, responses: Sequence[str]) -> Fitted:
+        """With the assistant's turn closed."""
+
+        async def write(prompt: str, response: str) -> Draft[Tokens]:
+            turns = last_turns(_messages(case), len(prompt))
+            turns.append({"role": "assistant", "content": response})
+            turns = await self._tokenizer.escape_messages(turns)
+            token_ids = await self._tokenizer.encode_chat(turns, is_open=False)
+            return _draft(token_ids, len(prompt) + len(response))
+
+        return await self._fit(write, _contents(case), responses)
+
+    async def _fit(self, write: _Write, prompt: str, responses: Sequence[str]) -> Fitted:
+        return await gather(cut_to_fit(write, prompt, each, self._max_tokens) for each in responses)
+
+
+def gap_before_response(case: Case) -> str:
+    """In plain text, a reply starts a paragraph, and a continuation goes straight on."""
+    return "\n\n" if case.messages else ""
+
+
+def _messages(case: Case) -> Sequence[Message]:
+    return case.messages or [{"role": "user", "content": case.prompt}]
+
+
+def _contents(case: Case) -> str:
+    return "".join(message["content"] for message in _messages(case))
+
+
+def _draft(token_ids: list[int], num_chars: int, start: int = 1) -> Draft[Tokens]:
+    return Draft(Tokens(tuple(token_ids), start), len(token_ids), num_chars)

@@ -1,0 +1,86 @@
+"""Scores a response by a reward model's scalar head, or by a classifier's log-odds of a label."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from loomwork.clients.class_head import Head, find_head
+from loomwork.clients.errors import JobError, Refused
+from loomwork.clients.log import log
+from loomwork.clients.model import Model
+from loomwork.clients.requests import ClassLogits, Prompt
+from loomwork.orchestrator.access import resolve_chat
+from loomwork.orchestrator.logspace import logsumexp
+from loomwork.orchestrator.scheduler import Ticket
+from loomwork.orchestrator.scorers import Case, try_out
+from loomwork.orchestrator.scorers.exchange import Exchanges, Fitted, gap_before_response
+from loomwork.orchestrator.settings.exchange import RewardSettings
+from loomwork.orchestrator.templates import Template
+from loomwork.orchestrator.tree import Score
+
+_LOGITS = ClassLogits()
+
+
+class RewardScorer:
+    def __init__(
+        self, settings: RewardSettings, model: Model, exchanges: Exchanges, head: Head
+    ) -> None:
+        self.settings = settings
+        self.weight = settings.weight
+        self._model = model
+        self._exchanges = exchanges
+        self._is_softmax = head.is_softmax
+        self._index = _output_index(settings.label, head, model.name)
+
+    @classmethod
+    async def create(cls, settings: RewardSettings, model: Model, ticket: Ticket) -> Self:
+        exchanges = Exchanges(model, settings.kind)
+        try:
+            head = await find_head(model)
+        except Refused as error:
+            raise JobError(f"{model.name} is not served as a classifier: {error}") from error
+        chat = not settings.template and await resolve_chat(model, settings.chat, "scorer.chat")
+        scorer = cls(settings.model_copy(update={"chat": chat}), model, exchanges, head)
+        await try_out(scorer.score, settings.columns, ticket, f"the reward model {model.name}")
+        log.info("reward", model=model.name, chat_template=chat, output=scorer._index)
+        return scorer
+
+    async def score(self, case: Case, responses: Sequence[str]) -> list[Score]:
+        fitted = await self._write(case, responses)
+        # A server refuses a prompt of no tokens, as an empty response alone can be.
+        prompts: list[Prompt] = [tokens.ids or "\n" for tokens, _ in fitted]
+        readings = await case.ticket.read(self._model, prompts, _LOGITS)
+        scores = []
+        for reading, (_, is_cut) in zip(readings, fitted, strict=True):
+            value = self._value(reading.logprobs)
+            scores.append(Score(value, {"reward": value}, {}, is_cut, reading.num_prompt_tokens))
+        return scores
+
+    async def _write(self, case: Case, responses: Sequence[str]) -> Fitted:
+        if self.settings.chat:
+            return await self._exchanges.conversations(case, responses)
+        source = self.settings.template or f"{{prompt}}{gap_before_response(case)}{{response}}"
+        return await self._exchanges.templated(Template(source), case, responses)
+
+    def _value(self, logits: list[float]) -> float:
+        i = self._index
+        return logits[i] - (logsumexp(logits[:i] + logits[i + 1 :]) if self._is_softmax else 0)
+
+
+def _output_index(label: str | int | None, head: Head, model: str) -> int:
+    if label is None and head.num_outputs == 1:
+        return 0
+    if isinstance(label, int) and label < head.num_outputs:
+        return label
+    if isinstance(label, str):
+        for spell in (str, str.casefold):
+            for index, name in head.labels.items():
+                if spell(name) == spell(label):
+                    return index
+    known = ", ".join(f"{index} is {name!r}" for index, name in head.labels.items())
+    if len(head.labels) < head.num_outputs:
+        known = (
+            f"its server names only those that won on a few trial texts ({known or 'none'}), so "
+            "give any other by its index in the id2label of the model's config.json"
+        )
+    fault = "choose one with scorer.label" if label is None else f"scorer.label is {label!r}"
+    raise JobError(f"{fault}. {model} has labels 0 to {head.num_outputs - 1}: {known}")

@@ -1,0 +1,44 @@
+"""The settings of scorers whose model reads the prompt and the response, and is asked nothing."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from loomwork.orchestrator.settings.role import ModelScorerSettings
+from loomwork.orchestrator.settings.section import Text
+from loomwork.orchestrator.templates import Template
+
+EXCHANGE_FIELDS = frozenset({"prompt", "response"})
+
+
+class ExchangeSettings(ModelScorerSettings):
+    template: Text | None = None
+
+    @property
+    def columns(self) -> frozenset[str]:
+        return Template(self.template or "").names - EXCHANGE_FIELDS
+
+    @model_validator(mode="after")
+    def _check_template(self) -> Self:
+        if self.template and "response" not in Template(self.template).names:
+            raise ValueError("the template needs {response}")
+        if self.template and self.chat is True:
+            raise ValueError("a template is the whole text, so leave out it or chat = true")
+        return self
+
+
+def _check_label(label: Any) -> Any:
+    if not (label is None or isinstance(label, str) or (type(label) is int and label >= 0)):
+        raise ValueError("must be a label's name, or its index from 0")
+    return label
+
+
+class RewardSettings(ExchangeSettings):
+    kind: Literal["reward"]
+    label: Annotated[str | int | None, BeforeValidator(_check_label)] = None
+
+    @model_validator(mode="after")
+    def _check_model(self) -> Self:
+        if self.model is None and not self.servers:
+            raise ValueError("a reward scorer needs a model or servers of its own")
+        return self
