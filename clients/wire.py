@@ -13,6 +13,7 @@ from loomwork.clients.requests import Message
 MAX_STOP_STRINGS = 4
 MAX_NAMED_TOKENS = 128
 MAX_TOP_LOGPROBS = 20
+MAX_NEXT_LOGPROBS = 2500  # the local process's own limit, for a completion of one token
 MAX_PROMPTS = 1024
 MAX_CHOICES = 16384
 MAX_FACTOR = 100  # on logits, by temperature or penalty: far from overflowing float32
@@ -84,11 +85,12 @@ class SamplingRequest(Struct, forbid_unknown_fields=True, omit_defaults=True, kw
 class CompletionRequest(SamplingRequest):
     prompt: Inputs
     max_tokens: NumTokens | None = 16  # null: as many as the context holds
-    logprobs: NumLogprobs | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_NEXT_LOGPROBS)] | None = None
     prompt_logprobs: NumLogprobs | None = None
     echo: bool | None = False
     best_of: Annotated[int, Meta(ge=1, le=1)] | None = None
     logprob_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_NAMED_TOKENS)] | None = None
+    allowed_token_ids: Annotated[tuple[TokenId, ...], Meta(min_length=1)] | None = None
     add_special_tokens: bool = True
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False

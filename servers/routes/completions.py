@@ -17,7 +17,10 @@ def begin(request: wire.CompletionRequest, engine: Engine) -> Generation:
         raise RequestRejected("logprob_token_ids needs logprobs to be set")
     if request.prompt_logprobs is not None and (request.stream or engine.task != "causal"):
         raise RequestRejected("prompt_logprobs needs a causal model, and cannot be streamed")
+    if (request.logprobs or 0) > wire.MAX_TOP_LOGPROBS and request.max_tokens != 1:
+        raise RequestRejected(f"logprobs above {wire.MAX_TOP_LOGPROBS} needs max_tokens to be 1")
     check_token_ids(request.logprob_token_ids or [], engine)
+    check_token_ids(list(request.allowed_token_ids or ()), engine)
     sequences = to_sequences(
         request,
         to_prompts(request.prompt, request.add_special_tokens, engine),
