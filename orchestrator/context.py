@@ -121,18 +121,24 @@ class Context:
         await self.score(children)
         return children
 
-    async def next_tokens(self, parents: Sequence[Node]) -> list[list[Step]]:
-        """Each parent's likeliest next tokens, the likeliest first, as steps to `attach`."""
+    @property
+    def max_next_tokens(self) -> int:
+        """The highest `count` that the generator's servers allow in `next_tokens`."""
+        assert self._next_tokens
+        return self._next_tokens.max_count
+
+    async def next_tokens(self, parents: Sequence[Node], count: int = 20) -> list[list[Step]]:
+        """Each parent's `count` likeliest next tokens, in that order, as steps to `attach`."""
         stepper, reader = self._stepper, self._next_tokens
         assert reader
 
         async def ask() -> list[list[Step]]:
-            steps = await reader.after(stepper, parents)
+            steps = await reader.after(stepper, parents, count)
             self._count(len(parents), len(parents))
             return steps
 
         place = self._claim_place(hashing.digest("next", [node.key for node in parents]))
-        request_hash = hashing.digest(self._row_hash, [node.token_ids for node in parents])
+        request_hash = hashing.digest(self._row_hash, [node.token_ids for node in parents], count)
         steps = await self._journal.reply(place, request_hash, list[list[Step]], ask)
         self.usage.generated_tokens += len(parents)
         self.usage.prompt_tokens += sum([stepper.prompt.num_tokens + p.num_tokens for p in parents])
