@@ -1,12 +1,12 @@
 """vLLM's dialect, spoken to one server.
 
 Every reply is checked, because vLLM answers 200 to fields that it does not know. No request
-carries `seed`, which can kill its CPU engine, or asks for top-k log-probabilities, which
-`logprob_token_ids` elsewhere in the batch would corrupt.
+carries `seed`, which can kill its CPU engine. `logprob_token_ids` corrupts the top-k
+log-probabilities of other requests in its batch, so those two kinds take turns.
 """
 
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Any, Literal
 
 from loomwork.clients import wire
@@ -24,6 +24,7 @@ from loomwork.clients.requests import (
     Sampling,
     Usage,
 )
+from loomwork.clients.turns import turn
 from loomwork.clients.vllm_replies import C, Completion, Read, Sampled
 
 # Below this vLLM decodes greedily, and then refuses n > 1.
@@ -104,10 +105,11 @@ class VllmClient:
         self, reply_type: type[Completion[C]], prompts: Sequence[Prompt], n: int, **fields: Any
     ) -> list[C]:
         listed: list[Any] = list(prompts)  # tuples of ids encode as arrays
-        body = wire.CompletionRequest(
-            listed, model=self.model, n=n, logprobs=0, return_token_ids=True, **fields
-        )
-        reply = await self.transport.call("/v1/completions", body, reply_type)
+        fields = {"logprobs": 0, "return_token_ids": True} | fields
+        body = wire.CompletionRequest(listed, model=self.model, n=n, **fields)
+        kind = "named" if body.logprob_token_ids else "top-k" if body.logprobs else None
+        async with turn(self.transport.url, kind) if kind else nullcontext():
+            reply = await self.transport.call("/v1/completions", body, reply_type)
         if reply.usage:
             self.usage.prompt_tokens += reply.usage.prompt_tokens
             self.usage.generated_tokens += reply.usage.completion_tokens

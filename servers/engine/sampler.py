@@ -77,7 +77,7 @@ def _others(
     for wanted, members in groups.items():
         rows = row_of[members]
         if isinstance(wanted, int):
-            values, token_ids = top_k(logits[rows], wanted)
+            values, token_ids = top_k(logits[rows], min(wanted, logits.shape[1]))
         else:
             token_ids = torch.tensor(wanted, device=logits.device).expand(len(members), -1)
             values = logits[rows[:, None], token_ids]
@@ -88,7 +88,10 @@ def _others(
 
 
 def _draw(logits: Tensor, distribution: Distribution, sequences: list[Sequence]) -> Tensor:
-    """In vLLM's order: penalty, temperature, top-k, top-p."""
+    """In vLLM's order: allowed tokens, penalty, temperature, top-k, top-p."""
+    if allowed := list(distribution.allowed_token_ids):
+        logits, unmasked = torch.full_like(logits, -torch.inf), logits
+        logits[:, allowed] = unmasked[:, allowed]
     if (penalty := distribution.repetition_penalty) != 1:
         logits = logits.to(torch.float32, copy=True)
         for row, sequence in zip(logits, sequences, strict=True):

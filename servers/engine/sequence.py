@@ -17,6 +17,7 @@ class Distribution:
     top_k: int = 0
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    allowed_token_ids: tuple[int, ...] = ()  # empty: all
 
     def but_for(self, source: object) -> "Distribution":
         """With the values that a request or a generation config sets."""
