@@ -19,7 +19,7 @@ from loomwork.orchestrator.tree import Node
 
 # A batch looks this many entries down the frontier, and more for each result that is missing.
 # What it takes from further down is mostly never needed.
-_MIN_REACH = 8
+_MIN_REACH = 32
 _REACH_PER_RESULT = 1.0
 # A first list is as long as this, times the results that are wanted and the node's probability.
 _TOKENS_PER_SHARE = 10
