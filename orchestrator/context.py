@@ -2,21 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from loomwork.clients.errors import RowError
 from loomwork.clients.requests import Usage
-from loomwork.clients.tasks import gather
 from loomwork.orchestrator import hashing, records
 from loomwork.orchestrator.journal import Journal
 from loomwork.orchestrator.next_tokens import NextTokens
 from loomwork.orchestrator.progress import EventSink, Progress
-from loomwork.orchestrator.scorers import Case, Scorer, combine
+from loomwork.orchestrator.scene import Scene
+from loomwork.orchestrator.scorers import Scorer
+from loomwork.orchestrator.scoring import Scoring
 from loomwork.orchestrator.settings.search import SearchSettings
-from loomwork.orchestrator.steps import Stepper
-from loomwork.orchestrator.tree import Node, Score, Step
+from loomwork.orchestrator.tree import Node, Step
 
 
 class Context:
@@ -31,34 +30,30 @@ class Context:
         seed: int,
         index: int,
         settings: SearchSettings,
-        stepper: Stepper,
+        scene: Scene,
+        open_scene: Callable[[Mapping[str, Any]], Awaitable[Scene]],
         scorers: Sequence[Scorer],
-        case: Case,
+        next_tokens: NextTokens | None,
         journal: Journal,
         progress: Progress,
         on_event: EventSink | None,
-        next_tokens: NextTokens | None = None,
     ) -> None:
         self.settings = settings
         self.index = index
-        self.root = Node(0, hashing.digest(seed, index), None, stepper.first_step())
-        self.root.state = "committed"
+        self.row = scene.case.row
+        self.root = Node(0, hashing.digest(seed, index), None, scene.first_step, state="committed")
         self.nodes = [self.root]
         self.num_spent = 0  # of the budget
         self.usage = Usage()
         self.details: dict[str, Any] = {}  # a strategy's own, for the row's record
         self.keeps_order = False  # of the strategy's results, which are otherwise listed by score
+        self._scenes = {0: scene}
+        self._open_scene = open_scene
+        self._scoring = Scoring(scorers, journal, self.usage) if scorers else None
         self._next_tokens = next_tokens
-        self._stepper = stepper
-        self._scorers = scorers
-        self._case = case
         self._journal = journal
         self._progress = progress
         self._on_event = on_event
-        # Of the text, not the ids: a chat template that shows the date must not undo a journal.
-        self._row_hash = hashing.row_digest(case.row)
-        if stepper.prompt.untokenized is not None:  # its steps have no ids to go on from
-            self._row_hash = hashing.digest(self._row_hash, "as text")
         self._num_ids = 1
         self._num_places: Counter[bytes] = Counter()
         self._best_value = -math.inf
@@ -67,20 +62,18 @@ class Context:
         """Give `parent` `n` new children of one step each, or running to the response's end."""
         if parent.has_ended or n < 1:
             raise ValueError("a node that has not ended can be given one child or more")
-        stepper = self._stepper
-        sampling = stepper.sampling(
-            parent, n, stepper.max_tokens if to_end else stepper.step_tokens
-        )
+        scene = self._scenes[parent.start]
+        stepper = scene.stepper
+        sampling = stepper.sampling(parent, n, to_end)
         # Claimed before waiting, so that neither depends on the order of replies.
-        place, first_id = self._claim_place(parent.key), self._num_ids
-        self._num_ids += n
+        place, first_id = self._claim_place(parent.key), self._claim_ids(n)
 
         async def ask() -> list[Step]:
             steps = await stepper.sample(parent, sampling)
             self._count(len(steps), sum([step.num_tokens for step in steps]))
             return steps
 
-        request_hash = hashing.digest(self._row_hash, parent.token_ids, sampling)
+        request_hash = hashing.digest(scene.hash, parent.token_ids, sampling)
         steps = await self._journal.reply(place, request_hash, list[Step], ask)
         children = [
             parent.add_child(first_id + i, hashing.digest(place, i), step)
@@ -92,34 +85,42 @@ class Context:
         self.usage.prompt_tokens += stepper.prompt.num_tokens + parent.num_tokens
         return children
 
-    async def score(self, nodes: Sequence[Node]) -> None:
-        """Set each node's `score`, of its whole response so far, and stream the node."""
+    async def score(
+        self, nodes: Sequence[Node], *, keep: int | None = None, rivals: Sequence[Node] = ()
+    ) -> None:
+        """Set each node's `score`, of its whole response so far, and stream the node.
+
+        Give `keep` if only so many of the nodes and their scored `rivals` matter. The others may
+        then be screened out before all questions are asked.
+        """
+        if len({node.start for node in nodes}) > 1:
+            raise ValueError("nodes that are scored together must answer the same prompt")
         texts = [node.text for node in nodes]
-        if self._scorers:
+        if self._scoring and nodes:
+            scene = self._scenes[nodes[0].start]
             place = self._claim_place(hashing.digest([node.key for node in nodes]))
-            request_hash = hashing.digest(self._row_hash, texts)
-            by_scorer = await gather(
-                self._journal.reply(
-                    place + i.to_bytes(2),
-                    request_hash,
-                    list[Score],
-                    partial(scorer.score, self._case, texts),
-                )
-                for i, scorer in enumerate(self._scorers)
-            )
-            for node, *scores in zip(nodes, *by_scorer, strict=True):
-                node.score = combine(self._scorers, scores)
-                self.usage.prompt_tokens += node.score.num_prompt_tokens
-                if not node.value < math.inf:
-                    raise RowError(f"a score is {node.value}")
+            if keep and self.settings.screen:
+                await self._scoring.screen(scene, place, nodes, texts, keep, rivals)
+            else:
+                await self._scoring.score(scene, place, nodes, texts)
         for node, text in zip(nodes, texts, strict=True):
+            if not node.value < math.inf:
+                raise RowError(f"a score is {node.value}")
             await self._announce(node, text)
 
-    async def expand(self, parent: Node, n: int = 1, *, to_end: bool = False) -> list[Node]:
+    async def expand(
+        self, parent: Node, n: int = 1, *, to_end: bool = False, keep: int | None = None
+    ) -> list[Node]:
         """`generate`, then `score`."""
         children = await self.generate(parent, n, to_end=to_end)
-        await self.score(children)
+        await self.score(children, keep=keep)
         return children
+
+    def steps_left(self, node: Node) -> int:
+        """How many more would reach `max_tokens`, at the length that its steps have had."""
+        stepper = self._scenes[node.start].stepper
+        size = node.num_tokens / node.depth if node.num_tokens else stepper.step_tokens
+        return 0 if node.has_ended else math.ceil((stepper.max_tokens - node.num_tokens) / size)
 
     @property
     def max_next_tokens(self) -> int:
@@ -129,8 +130,11 @@ class Context:
 
     async def next_tokens(self, parents: Sequence[Node], count: int = 20) -> list[list[Step]]:
         """Each parent's `count` likeliest next tokens, in that order, as steps to `attach`."""
-        stepper, reader = self._stepper, self._next_tokens
+        scene, reader = self._scenes[0], self._next_tokens
+        stepper = scene.stepper
         assert reader
+        if any(node.start or node.has_ended for node in parents):
+            raise ValueError("only a node under the root that has not ended has next tokens")
 
         async def ask() -> list[list[Step]]:
             steps = await reader.after(stepper, parents, count)
@@ -138,7 +142,7 @@ class Context:
             return steps
 
         place = self._claim_place(hashing.digest("next", [node.key for node in parents]))
-        request_hash = hashing.digest(self._row_hash, [node.token_ids for node in parents], count)
+        request_hash = hashing.digest(scene.hash, [node.token_ids for node in parents], count)
         steps = await self._journal.reply(place, request_hash, list[list[Step]], ask)
         self.usage.generated_tokens += len(parents)
         self.usage.prompt_tokens += sum([stepper.prompt.num_tokens + p.num_tokens for p in parents])
@@ -147,10 +151,32 @@ class Context:
 
     def attach(self, parent: Node, step: Step) -> Node:
         """Give `parent` a child that costs nothing, since its step is known."""
-        child = parent.add_child(self._num_ids, self._claim_place(parent.key), step)
-        self._num_ids += 1
-        self.nodes.append(child)
-        return child
+        self.nodes.append(parent.add_child(self._claim_ids(1), self._claim_place(parent.key), step))
+        return self.nodes[-1]
+
+    async def begin(self, origin: Node, **columns: str) -> Node:
+        """The empty start of the generator's response to the row, with these columns added."""
+        key, node_id = self._claim_place(origin.key), self._claim_ids(1)
+        scene = self._scenes[node_id] = await self._open_scene({**self.row, **columns})
+        node = Node(node_id, key, None, scene.first_step, start=node_id, origin=origin)
+        self.nodes.append(node)
+        for each in (origin, node) if origin.parent and not origin.score else (node,):
+            await self.emit("node", **records.describe_node(each))
+        return node
+
+    def prompt_of(self, node: Node) -> str:
+        """As a judge sees it."""
+        return self._scenes[node.start].case.prompt
+
+    async def perplexity(self, node: Node, text: str) -> float | None:
+        """Of `text` alone, under the model that writes `node`, if its servers can tell."""
+        stepper = self._scenes[node.start].stepper
+        place = self._claim_place(hashing.digest("perplexity", node.key))
+        value, num_tokens = await self._journal.reply(
+            place, hashing.digest(text), tuple[float | None, int], lambda: stepper.perplexity(text)
+        )
+        self.usage.prompt_tokens += num_tokens
+        return value
 
     def uniform(self, node: Node, purpose: str) -> float:
         """A draw from (0, 1), fixed by the job's seed, the row, the node's path and `purpose`."""
@@ -172,6 +198,10 @@ class Context:
     def _claim_place(self, subject: bytes) -> bytes:
         self._num_places[subject] += 1
         return hashing.digest(subject, self._num_places[subject])
+
+    def _claim_ids(self, count: int) -> int:
+        self._num_ids += count
+        return self._num_ids - count
 
     def _count(self, num_nodes: int, num_tokens: int) -> None:
         progress, share = self._progress, num_nodes / self.settings.budget

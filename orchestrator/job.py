@@ -13,16 +13,29 @@ from loomwork.orchestrator.settings.questions import QuestionsSettings
 from loomwork.orchestrator.settings.scorers import ScorerSettings
 from loomwork.orchestrator.settings.search import SearchSettings
 from loomwork.orchestrator.settings.section import SECTIONS, Chat, Count, Section, Text
+from loomwork.orchestrator.settings.role import SharingSettings
 from loomwork.orchestrator.shards import Shard
+from loomwork.orchestrator.templates import Template
 
-_DEFAULT_SAMPLES = 8
 
 
-class InputSettings(Section):
+class PromptSettings(Section):
     template: Text = "{prompt}"
+    system: str = ""
     chat: Chat = "auto"
     response_start: str = ""
+
+    @property
+    def templates(self) -> tuple[str, ...]:
+        return self.template, self.system, self.response_start
+
+
+class InputSettings(PromptSettings):
     shard: Annotated[str, AfterValidator(lambda text: str(Shard.parse(text)))] = "0/1"
+
+
+class PrompterSettings(PromptSettings, GeneratorSettings, SharingSettings):
+    """It takes no sampling setting from the generator, even when it uses that model."""
 
 
 class LocalSettings(Section):
@@ -35,6 +48,7 @@ class Job(Section):
     seed: int = Field(default=0, ge=-(2**63), lt=2**63)
     input: InputSettings = InputSettings()
     generator: GeneratorSettings = GeneratorSettings()
+    prompter: PrompterSettings | None = None
     scorer: list[ScorerSettings] = []
     search: SearchSettings = SearchSettings()
     local: LocalSettings = LocalSettings()
@@ -42,11 +56,23 @@ class Job(Section):
     cluster: ClusterSettings = ClusterSettings()
     metrics: MetricsSettings = MetricsSettings()
 
+    @property
+    def roles(self) -> dict[str, ModelSettings]:
+        """The sections that need a model. A job that only scores may need no generator."""
+        sections = {"prompter": self.prompter}
+        others = {
+            name: each
+            for name, each in (sections | {f"scorer.{i}": s for i, s in enumerate(self.scorer)}).items()
+            if isinstance(each, SharingSettings)
+        }
+        if self.search.strategy == "score" and not any(s.shares_generator for s in others.values()):
+            return dict(others)
+        return {"generator": self.generator, **others}
+
     @model_validator(mode="after")
     def _check_launches(self) -> Self:
-        scorers = {f"scorer.{i}": scorer for i, scorer in enumerate(self.scorer)}
-        for name, role in {"generator": self.generator, **scorers}.items():
-            if isinstance(role, ModelSettings) and role.launch:
+        for name, role in self.roles.items():
+            if role.launch:
                 if role.servers:
                     raise ValueError(f"{name} has both launch and servers; keep one of them")
                 if not role.model:
@@ -55,27 +81,26 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _size_search(self) -> Self:
-        search, generator = self.search, self.generator
-        if search.strategy == "weave" and not self.scorer:
-            raise ValueError(
-                "weave needs a scorer: give a --question, or sample with --strategy best_of_n"
-            )
-        beam_width = search.beam_width or search.results
-        round_budget = search.round_budget or 2 * search.n_expand * beam_width
-        if search.strategy == "weave":
-            # A round commits one step, so this many rounds reach the end of a response.
-            budget = round_budget * math.ceil(generator.max_tokens / generator.step_tokens)
-        elif search.strategy == "enumerate":
-            budget = search.results * NODES_PER_RESULT
-        else:
-            budget = search.results * (_DEFAULT_SAMPLES if self.scorer else 1)
-        budget = search.budget or budget
-        if search.results > budget:
-            raise ValueError(f"search.results is above search.budget ({budget})")
-        if search.results > 1 and not generator.temperature:
-            raise ValueError("at generator.temperature 0, all of a row's results would be the same")
-        sizes = {"beam_width": beam_width, "round_budget": round_budget, "budget": budget}
-        self.__dict__["search"] = search.model_copy(update=sizes)  # frozen only once it is built
+        search = self.search.sized(self.generator, bool(self.scorer))
+        self.__dict__["search"] = search  # frozen only once it is built
+        is_sampled = search.strategy != "enumerate" and not search.is_own
+        name, writer = ("prompter", self.prompter) if self.prompter else ("generator", self.generator)
+        if search.results > 1 and is_sampled and not writer.temperature:
+            raise ValueError(f"at {name}.temperature 0, all of a row's results would be the same")
+        return self
+
+    @model_validator(mode="after")
+    def _check_prompter(self) -> Self:
+        if self.search.strategy != "propose":
+            if self.prompter and not self.search.is_own:
+                raise ValueError('[prompter] needs search.strategy = "propose"')
+            return self
+        if not self.prompter:
+            raise ValueError('propose needs a [prompter], such as template = "Ask about {topic}."')
+        if "template" not in self.input.model_fields_set:
+            self.__dict__["input"] = self.input.model_copy(update={"template": "{candidate}"})
+        if not any("candidate" in Template(each).names for each in self.input.templates):
+            raise ValueError("propose needs {candidate} in input.template or input.system")
         return self
 
 

@@ -46,16 +46,16 @@ def to_result(node: Node) -> Result:
 
 
 def describe_node(node: Node) -> dict[str, Any]:
-    score = node.score
+    score, parent = node.score, node.parent or node.origin
     return {
         "node": node.id,
-        "parent": node.parent.id if node.parent else None,
+        "parent": parent.id if parent else None,
         "keep": node.step.keep,
         "text": node.step.text,
         "tokens": node.step.num_tokens,
         "logprob": node.step.logprob,
         "finish": node.step.finish,
-        "score": score.value if score else None,
+        "score": score.value if score and not score.is_partial else None,
         "scores": score.parts if score else {},
         "coverage": score.coverage if score else {},
         "truncated": score.truncated if score else False,

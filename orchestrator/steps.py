@@ -4,9 +4,13 @@ A server sees each step as a new request. It cannot find a stop string that bega
 step, and vLLM, given a prompt that ends inside a character, returns the prompt's text as well.
 """
 
+import math
+
+from msgspec.structs import replace
+
 from loomwork.clients.errors import RowError
 from loomwork.clients.model import Model
-from loomwork.clients.requests import REPLACEMENT, Sample, Sampling
+from loomwork.clients.requests import REPLACEMENT, Likelihood, Sample, Sampling
 from loomwork.clients.stops import find_stop
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.choices import sample_in_parts
@@ -56,14 +60,26 @@ class Stepper:
         looks_unfinished = (self.prompt.text + start).endswith(REPLACEMENT)
         return Step(0, start, [], ends_mid_character=looks_unfinished)
 
-    def sampling(self, parent: Node, n: int, num_tokens: int) -> Sampling:
-        return sampling_for(
-            self.settings,
-            n,
-            min(num_tokens, self.max_tokens - parent.num_tokens),
-            self.settings.min_tokens - parent.num_tokens,
-            with_stop=not parent.step.ends_mid_character,  # it would be found in the prompt
-        )
+    def sampling(self, parent: Node, n: int, to_end: bool) -> Sampling:
+        settings, tokens_left = self.settings, self.max_tokens - parent.num_tokens
+        with_stop = not parent.step.ends_mid_character  # it would be found in the prompt
+        num_tokens = tokens_left if to_end else min(self.step_tokens, tokens_left)
+        num_held = settings.min_tokens - parent.num_tokens
+        sampling = sampling_for(settings, n, num_tokens, num_held, with_stop)
+        if settings.step_delimiter and with_stop and not to_end:
+            return replace(sampling, stop=(*sampling.stop, settings.step_delimiter))
+        return sampling
+
+    async def perplexity(self, text: str) -> tuple[float | None, int]:
+        """Of a text by itself, where that can be had, and the number of tokens that were read."""
+        tokenizer = self.model.tokenizer
+        if not tokenizer or self.model.abilities.dialect != "vllm":
+            return None, 0
+        token_ids = tuple(await tokenizer.encode(await tokenizer.escape(text), True))
+        if not 1 < len(token_ids) < self.model.context_tokens:
+            return None, 0
+        [reading] = await self.ticket.read(self.model, [token_ids], Likelihood())
+        return math.exp(-reading.logprobs[0] / (len(token_ids) - 1)), len(token_ids)
 
     async def sample(self, parent: Node, sampling: Sampling) -> list[Step]:
         prefix = (*self.prompt.token_ids, *parent.token_ids)
@@ -73,11 +89,14 @@ class Stepper:
             samples = await sample_in_parts(self.ticket, self.model, prefix, sampling)
         before = parent.text
         steps = (self._to_step(parent, before, sample, sampling) for sample in samples)
-        if parent.step.ends_mid_character or self.settings.stop:
+        if parent.step.ends_mid_character or sampling.stop:
             return await gather(steps)
         return [await step for step in steps]  # these seldom wait, so tasks would only cost time
 
     async def _to_step(self, parent: Node, before: str, sample: Sample, sampling: Sampling) -> Step:
+        delimiter = self.settings.step_delimiter
+        if delimiter and delimiter in sampling.stop and delimiter in sample.text:
+            sample = await self._cut_after(delimiter, parent, len(before), sample)
         token_ids = sample.token_ids
         assert sample.finish != "refused"
         finish: Finish | None = sample.finish
@@ -103,6 +122,18 @@ class Stepper:
             keep -= 1
         logprob = sum(sample.logprobs[: len(token_ids)]) if sample.logprobs else None
         return Step(keep, text[keep:], token_ids, logprob, finish, sample.ends_mid_character)
+
+    async def _cut_after(self, delimiter: str, parent: Node, start: int, sample: Sample) -> Sample:
+        """As if the server had run out of tokens with the one that finishes the delimiter."""
+        assert self.model.tokenizer
+        token_ids = sample.token_ids
+        text = await self._decode(parent, token_ids)
+        end = text.index(delimiter, start) + len(delimiter)
+        if sample.finish != "stop" or len(sample.text) != end - start:  # the server went past it
+            token_ids = await self._trim(parent, token_ids, end)
+            text = await self._decode(parent, token_ids)
+        is_split = (await self.model.tokenizer.decode(token_ids[-1:])).endswith(REPLACEMENT)
+        return Sample(text[start:], token_ids, sample.logprobs, "length", is_split)
 
     async def _trim(self, parent: Node, token_ids: list[int], num_chars: int) -> list[int]:
         """The fewest of the tokens that make the response `num_chars` long."""

@@ -39,6 +39,7 @@ class Score(Struct, frozen=True, array_like=True, gc=False):
     coverage: dict[str, float] = {}
     truncated: bool = False
     num_prompt_tokens: int = 0
+    is_partial: bool = False  # it fell behind before all was asked; its value is minus infinity
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -53,6 +54,8 @@ class Node:
     score: Score | None = None
     state: Literal["open", "committed", "pruned"] = "open"
     children: list[Node] = field(default_factory=list)
+    start: int = 0  # the id of the node at which its response begins
+    origin: Node | None = None  # of such a node other than the root: the one that gave rise to it
     details: dict[str, Any] | None = None  # a strategy's own, for the result and the tree
 
     def add_child(self, id: int, key: bytes, step: Step) -> Node:
@@ -60,12 +63,17 @@ class Node:
         logprob = (
             None if self.logprob is None or step.logprob is None else self.logprob + step.logprob
         )
-        self.children.append(Node(id, key, self, step, self.depth + 1, num_tokens, logprob))
-        return self.children[-1]
+        child = Node(id, key, self, step, self.depth + 1, num_tokens, logprob, start=self.start)
+        self.children.append(child)
+        return child
 
     @property
     def has_ended(self) -> bool:
         return self.step.finish is not None
+
+    @property
+    def is_screened_out(self) -> bool:
+        return self.score is not None and self.score.is_partial
 
     @property
     def value(self) -> float:

@@ -86,6 +86,7 @@ class GeneratorSettings(ModelSettings):
     top_p: float = Field(default=1.0, gt=0, le=1)
     repetition_penalty: float = Field(default=1.0, ge=1 / MAX_FACTOR, le=MAX_FACTOR)
     step_tokens: Count = 32
+    step_delimiter: Text | None = None
     max_tokens: Count = 256
     min_tokens: int = Field(default=0, ge=0)
     stop: list[Text] = []
@@ -94,4 +95,6 @@ class GeneratorSettings(ModelSettings):
     def _check_lengths(self) -> Self:
         if self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens is above max_tokens ({self.max_tokens})")
+        if self.step_delimiter in self.stop:
+            raise ValueError("step_delimiter ends a step and stop a response, so they must differ")
         return self

@@ -1,4 +1,4 @@
-"""What the settings of all scorers that use a model have in common."""
+"""What the settings of all roles besides the generator have in common."""
 
 from typing import Self
 
@@ -8,14 +8,20 @@ from loomwork.orchestrator.settings.models import ModelSettings
 from loomwork.orchestrator.settings.section import Chat
 
 
-class ModelScorerSettings(ModelSettings):
-    weight: float = 1.0
-    chat: Chat = "auto"
+class SharingSettings(ModelSettings):
+    @property
+    def shares_generator(self) -> bool:
+        return self.model is None and not self.servers
 
     @model_validator(mode="after")
     def _check_shared(self) -> Self:
-        if self.model is None and not self.servers:
+        if self.shares_generator:
             for name, field in ModelSettings.model_fields.items():
                 if getattr(self, name) != field.default:
-                    raise ValueError(f"this scorer uses the generator, so set generator.{name}")
+                    raise ValueError(f"this uses the generator's model, so set generator.{name}")
         return self
+
+
+class ModelScorerSettings(SharingSettings):
+    weight: float = 1.0
+    chat: Chat = "auto"

@@ -7,25 +7,29 @@ from collections.abc import Callable, Iterable, Iterator
 from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.logspace import logsumexp
 from loomwork.orchestrator.strategies.gumbel import condition_on_max, gumbel, log_softmax
+from loomwork.orchestrator.settings.search import SearchSettings
+from loomwork.orchestrator.strategies.results import at_target, commit, varied
 from loomwork.orchestrator.tree import Node
 
 
 async def weave(context: Context) -> list[Node]:
     settings = context.settings
-    odds = Odds(context.root, settings.temperature, lambda node: context.uniform(node, "weave"))
+    odds = Odds(context.root, settings, context.uniform)
     beam, budget, max_depth = [context.root], settings.budget, settings.max_lookahead
     while budget and any(not leaf.has_ended for leaf in _leaves(beam)):
         budget -= await _explore(context, odds, beam, min(budget, settings.round_budget), max_depth)
+        if results := at_target(context):
+            return commit(context, results)
         candidates = odds.ranked(child for node in beam for child in node.children or [node])
-        beam = candidates[: settings.beam_width]
+        beam = varied(candidates, settings, settings.beam_width)
         for node in beam:
             node.state = "committed"
-        for node in _subtrees(candidates[settings.beam_width :]):
+        for node in _subtrees(node for node in candidates if node not in beam):
             node.state = "pruned"
         max_depth += 1
     # Pruned leaves make up the number when a narrow beam has left too few.
     leaves = sorted(odds.ranked(_leaves([context.root])), key=lambda leaf: leaf.state == "pruned")
-    return leaves[: settings.results]
+    return varied(leaves, settings, settings.results)
 
 
 async def _explore(
@@ -42,7 +46,7 @@ async def _explore(
 
     enqueue(_leaves(beam))
     num_made = 0
-    while queue and num_made < budget:
+    while queue and num_made < budget and not at_target(context):
         parent = heapq.heappop(queue)[-1]
         children = await context.expand(parent, min(context.settings.n_expand, budget - num_made))
         num_made += len(children)
@@ -52,13 +56,17 @@ async def _explore(
 
 
 class Odds:
-    """Each node's logit, backed up from its leaves, and its one permanent Gumbel draw.
+    """Each node's logit, backed up from its leaves, and its permanent Gumbel draw.
 
     At temperature 0 the logit is the score, the back-up is a maximum and there is no noise.
     """
 
-    def __init__(self, root: Node, temperature: float, uniform: Callable[[Node], float]) -> None:
-        self._temperature = temperature
+    def __init__(
+        self, root: Node, settings: SearchSettings, uniform: Callable[[Node, str], float]
+    ) -> None:
+        self._temperature = settings.temperature
+        self._is_mean = settings.backup == "mean"
+        self._redraws = settings.redraw
         self._uniform = uniform
         self._root = root
         self._logits = {root: 0.0}
@@ -68,13 +76,16 @@ class Odds:
         for child in parent.children:
             logit = child.value / (self._temperature or 1)
             self._logits[child] = -math.inf if math.isnan(logit) else min(logit, 1e300)
-            self._noise[child] = gumbel(self._uniform(child)) if self._temperature else 0.0
+            self._noise[child] = self._draw(child, "weave")
         for node in parent.lineage():
             logits = [self._logits[child] for child in node.children]
             self._logits[node] = logsumexp(logits) if self._temperature else max(logits)
+            if self._is_mean and self._temperature:
+                self._logits[node] -= math.log(len(logits))
 
     def priority(self, node: Node) -> float:
-        return self._logits[node] + self._noise[node]
+        noise = self._draw(node, "look ahead") if self._redraws else self._noise[node]
+        return self._logits[node] + noise
 
     def ranked(self, nodes: Iterable[Node]) -> list[Node]:
         """Nodes of which none is above another, in the order of a draw without replacement."""
@@ -101,6 +112,9 @@ class Odds:
                 pairs = zip(phis, condition_on_max(perturbed, bound), strict=True)
                 values.update(zip(children, pairs, strict=True))
         return values
+
+    def _draw(self, node: Node, purpose: str) -> float:
+        return gumbel(self._uniform(node, purpose)) if self._temperature else 0.0
 
 
 def _subtrees(roots: Iterable[Node]) -> Iterator[Node]:

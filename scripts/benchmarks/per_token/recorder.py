@@ -19,10 +19,11 @@ import aiohttp
 from aiohttp import web
 from transformers import AutoTokenizer
 
-from per_token.tasks import GENERATOR, JUDGE, PROMPTS, SAMPLING
+from per_token.tasks import GENERATOR, JUDGE, PROMPTS, REWARD_MODEL, SAMPLING
 
 PIECE_TOKENS = 4  # samples are kept in pieces, so that runs with other step sizes share them too
-_OPENING = re.compile("|".join(map(re.escape, itertools.chain(*PROMPTS.values()))))
+_OPENINGS = {prompt.lower(): prompt for prompt in itertools.chain(*PROMPTS.values())}
+_OPENING = re.compile("|".join(_OPENINGS), re.IGNORECASE)
 
 
 def answer_ids(model: str) -> dict[str, list[int]]:
@@ -72,7 +73,7 @@ class Run:
 
     def charge(self, text: str, computed: int, billed: int) -> None:
         if opening := _OPENING.search(text):  # start-up checks belong to no prompt
-            self.spent[opening[0]].update(computed=computed, billed=billed)
+            self.spent[_OPENINGS[opening[0].lower()]].update(computed=computed, billed=billed)
 
 
 class Recorder:
@@ -81,6 +82,7 @@ class Recorder:
         self._replies = replies
         self._runs: dict[str, Run] = defaultdict(Run)
         self._tokenizer = AutoTokenizer.from_pretrained(GENERATOR)
+        self._reward_tokenizer = AutoTokenizer.from_pretrained(REWARD_MODEL)
         self._answer_ids = list(itertools.chain(*answer_ids(JUDGE).values()))
         connector = aiohttp.TCPConnector(limit=0, limit_per_host=384, keepalive_timeout=4)
         self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
@@ -94,7 +96,7 @@ class Recorder:
         if request.method == "GET":
             return web.Response(status=200 if path == "/health" else 404)
         body, run = await request.json(), self._runs[name]
-        if path == "/classify":
+        if path == "/classify" and body.get("input"):
             return web.json_response(await self._classify(run, body))
         if path == "/v1/completions" and body["model"] == JUDGE:
             choices = await asyncio.gather(*(self._judge(run, text) for text in body["prompt"]))
@@ -169,11 +171,11 @@ class Recorder:
 
     async def _classify(self, run: Run, body: dict) -> dict:
         async def classify(index: int, text: str | list[int]) -> tuple[dict, int]:
-            fields = body | {"input": text}
-            key = f"classify {fields.get('use_activation')} {text}"
+            ids = self._reward_tokenizer.encode(text) if isinstance(text, str) else text
+            fields, key = body | {"input": ids}, f"classify {body.get('use_activation')} {ids}"
             reply = await self._replies.get(key, lambda: self._post("/classify", **fields))
             num_tokens = reply["usage"]["total_tokens"]
-            run.charge(str(text), num_tokens, num_tokens)
+            run.charge(self._reward_tokenizer.decode(ids).replace(" ,", ","), num_tokens, num_tokens)
             return reply["data"][0] | {"index": index}, num_tokens
 
         replies = await asyncio.gather(*itertools.starmap(classify, enumerate(body["input"])))
