@@ -36,6 +36,7 @@ class RemoteTokenizer:
         self._pool = pool
         self._is_control: dict[str, bool] = {}
         self._ending: list[int] | None = None
+        self._new_line: list[int] | None = None
 
     async def escape(self, text: str) -> str:
         """Mark `text` so that `encode` and `as_prompt` keep any control token in it as text."""
@@ -60,7 +61,9 @@ class RemoteTokenizer:
 
     async def encode_continuation(self, text: str) -> list[int]:
         """Without the space that SentencePiece puts before a text of its own."""
-        lead, token_ids = await self._tokenize("\n"), await self.encode("\n" + text)
+        if self._new_line is None:
+            self._new_line = await self._tokenize("\n")
+        lead, token_ids = self._new_line, await self.encode("\n" + text)
         return token_ids[len(lead) :] if token_ids[: len(lead)] == lead else await self.encode(text)
 
     async def encode_chat(self, messages: list[Message], is_open: bool = True) -> list[int]:
@@ -75,6 +78,18 @@ class RemoteTokenizer:
 
     async def decode(self, token_ids: Sequence[int]) -> str:
         return await self._call(lambda client: client.detokenize(token_ids))
+
+    async def count_within(self, token_ids: list[int], opening: list[int]) -> int:
+        """How many of a text's tokens lie wholly in its opening, which is tokenized by itself."""
+        pairs = zip(token_ids, opening, strict=False)
+        count = shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        if shared < len(opening):  # its end is split otherwise when more text follows
+            end = await self.decode(opening[shared:])
+            while count < len(token_ids):
+                if not end.startswith(await self.decode(token_ids[shared : count + 1])):
+                    break
+                count += 1
+        return count
 
     async def chat_frame(self) -> ChatFrame | None:
         """None if the model has no chat template."""

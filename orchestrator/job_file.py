@@ -47,9 +47,9 @@ def _read(path: Path) -> dict[str, Any]:
         raise JobError(f"{path} is not valid TOML: {error}") from None
     scorers = data.get("scorer")
     for scorer in scorers if isinstance(scorers, list) else ():
-        if isinstance(scorer, dict) and isinstance(function := scorer.get("function"), str):
-            is_relative = function[:1] not in ("", ":", "~")
-            scorer["function"] = str(path.parent / function) if is_relative else function
+        for name in ("function", "rubric") if isinstance(scorer, dict) else ():
+            if isinstance(file := scorer.get(name), str) and file[:1] not in ("", ":", "~"):
+                scorer[name] = str(path.parent / file)
     return data
 
 
@@ -78,6 +78,8 @@ def _describe(error: ValidationError) -> str:
         place, message = [str(part) for part in problem["loc"]], problem["msg"]
         if place[:1] == ["scorer"]:
             del place[2:3]  # the kind, which pydantic puts after the number
+            if place[2:3] == ["questions"]:
+                del place[4:5]  # likewise, whether the question is a text or a table
         if problem["type"] == "union_tag_invalid":
             place, message = [*place, "kind"], f"must be one of {problem['ctx']['expected_tags']}"
         elif "chat" in place:  # pydantic reports each member of a union

@@ -11,6 +11,7 @@ from loomwork.orchestrator.settings.models import ModelSettings
 _MAY_CHANGE = ModelSettings.model_fields.keys() - {"model", "quantize", "context_tokens"}
 # A Python scorer is known by its source and its name, wherever the file now is.
 _MAY_CHANGE |= {"function", "workers", "concurrency", "gpus"}
+_MAY_CHANGE |= {"rubric"}  # likewise, by its text
 _UNSET: dict[str, str | None] = dict.fromkeys(["model", "quantize", "top_k", "source_hash"])
 _UNSET |= dict.fromkeys(["chat", "method"], "auto")
 
@@ -48,6 +49,8 @@ def _merge(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
             now[name] = was[name]
         elif name in _MAY_CHANGE or name == "scorer" or isinstance(value, dict):
             continue
+        elif name == "rubric_text" and value != was[name]:
+            changes.append("rubric has another text")
         elif value != was[name]:
             changes.append(f"{name} was {was[name]!r} and is now {value!r}")
     return changes

@@ -34,6 +34,9 @@ class Scorer(Protocol):
     async def score(self, case: Case, responses: Sequence[str]) -> list[Score]:
         """One score for each response. The context journals them."""
 
+    def split(self) -> Sequence["Scorer"]:
+        """Scorers that can be asked apart, and that `combine` to this one's weighted score."""
+
 
 def combine(scorers: Sequence[Scorer], scores: Sequence[Score]) -> Score:
     """The weighted sum. A component whose name is taken gets its scorer's number after it."""

@@ -3,6 +3,8 @@
 from loomwork.orchestrator.models import Models, as_served, shares_generator
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Scorer
+from loomwork.orchestrator.scorers.bayesian import BayesianScorer
+from loomwork.orchestrator.scorers.perplexity import PerplexityScorer
 from loomwork.orchestrator.scorers.questions import QuestionScorer
 from loomwork.orchestrator.scorers.reward import RewardScorer
 from loomwork.orchestrator.settings.scorers import ScorerSettings
@@ -15,11 +17,15 @@ async def create_scorer(
     if settings.kind == "python":
         return models.python_scorers[number], models.python_scorers[number].settings
     model = models.judges[number]
-    scorer: QuestionScorer | RewardScorer
+    scorer: QuestionScorer | BayesianScorer | RewardScorer | PerplexityScorer
     match settings.kind:
         case "questions":
             scorer = await QuestionScorer.create(settings, model, ticket)
+        case "bayesian":
+            scorer = await BayesianScorer.create(settings, model, ticket)
         case "reward":
             scorer = await RewardScorer.create(settings, model, ticket)
+        case "perplexity":
+            scorer = await PerplexityScorer.create(settings, model, ticket)
     resolved = scorer.settings
     return scorer, resolved if shares_generator(settings) else as_served(resolved, model)

@@ -11,7 +11,7 @@ from loomwork.clients.tokenizer import RemoteTokenizer
 from loomwork.orchestrator.prompts import column_texts, escape_all
 from loomwork.orchestrator.scorers import Case
 from loomwork.orchestrator.scorers.cutting import Draft, cut_to_fit, last_turns
-from loomwork.orchestrator.settings.exchange import EXCHANGE_FIELDS
+from loomwork.orchestrator.settings.criterion import CASE_FIELDS
 from loomwork.orchestrator.templates import Template
 
 
@@ -37,7 +37,7 @@ class Exchanges:
         self._max_tokens = model.context_tokens - 1  # a server wants room to write one
 
     async def templated(self, template: Template, case: Case, responses: Sequence[str]) -> Fitted:
-        columns = column_texts(template, case.row, EXCHANGE_FIELDS)
+        columns = column_texts(template, case.row, CASE_FIELDS)
 
         async def write(prompt: str, response: str) -> Draft[Tokens]:
             values = columns | {"prompt": prompt, "response": response}
@@ -57,6 +57,38 @@ class Exchanges:
             return _draft(token_ids, len(prompt) + len(response))
 
         return await self._fit(write, _contents(case), responses)
+
+    async def replies(self, case: Case, responses: Sequence[str]) -> Fitted:
+        """After the generation prompt, whose tokens a reply never changes."""
+        tokenizer = self._tokenizer
+
+        async def encode(prompt: str) -> list[int]:
+            turns = last_turns(_messages(case), len(prompt))
+            return await tokenizer.encode_chat(await tokenizer.escape_messages(turns))
+
+        async def write(prompt: str, response: str) -> Draft[Tokens]:
+            before = whole_ids if prompt == whole else await encode(prompt)
+            reply = await tokenizer.encode_continuation(await tokenizer.escape(response))
+            return _draft(before + reply, len(prompt) + len(response), len(before))
+
+        whole_ids = await encode(whole := _contents(case))
+        return await self._fit(write, whole, responses)
+
+    async def continuations(self, case: Case, responses: Sequence[str]) -> Fitted:
+        """As one text. A token that spans the end of the prompt is the response's."""
+        tokenizer, gap = self._tokenizer, gap_before_response(case)
+
+        async def encode(prompt: str, response: str = "") -> list[int]:
+            return await tokenizer.encode(await tokenizer.escape(prompt + gap + response), True)
+
+        async def write(prompt: str, response: str) -> Draft[Tokens]:
+            before = whole_ids if prompt == case.prompt else await encode(prompt)
+            token_ids = await encode(prompt, response)
+            start = max(1, await tokenizer.count_within(token_ids, before))
+            return _draft(token_ids, len(prompt) + len(response), start)
+
+        whole_ids = await encode(case.prompt)
+        return await self._fit(write, case.prompt, responses)
 
     async def _fit(self, write: _Write, prompt: str, responses: Sequence[str]) -> Fitted:
         return await gather(cut_to_fit(write, prompt, each, self._max_tokens) for each in responses)

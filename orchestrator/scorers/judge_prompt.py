@@ -9,8 +9,7 @@ from loomwork.clients.tokenizer import ChatFrame
 from loomwork.orchestrator.prompts import column_texts, escape_all
 from loomwork.orchestrator.scorers import Case
 from loomwork.orchestrator.scorers.cutting import Draft, cut_to_fit
-from loomwork.orchestrator.settings.questions import JUDGE_FIELDS, QuestionsSettings
-from loomwork.orchestrator.templates import Template
+from loomwork.orchestrator.settings.questions import JudgeSettings
 
 # Room for the answer, a BOS, and tokens that merge differently beside another question or text.
 _SPARE_TOKENS = 8
@@ -20,33 +19,43 @@ _MAX_REMEMBERED_COUNTS = 4096
 
 
 class JudgePrompts:
-    def __init__(self, model: Model, settings: QuestionsSettings, frame: ChatFrame | None) -> None:
+    def __init__(self, model: Model, settings: JudgeSettings, frame: ChatFrame | None) -> None:
         """For settings with `chat` and `method` resolved. A chat API adds its own frame."""
-        self.template = Template(settings.template)
+        self._criteria = settings.asked
+        # The questions of a list have one template, so a row's columns are looked up once.
+        self._templates = {c.template.source: (c.template, c.reserved) for c in self._criteria}
+        self._shows_prompt = any("prompt" in each.template.names for each in self._criteria)
         self._chat = settings.chat is True
         self._is_sampled = settings.method == "votes"
         self._before = frame.before if frame else ""
         self._after = (frame.after if frame else "") + settings.answer_suffix
-        self._questions = settings.questions
         self._tokenizer = model.tokenizer
         self._max_tokens = model.context_tokens - _SPARE_TOKENS
         self._max_tokens -= settings.vote_tokens if self._is_sampled else 0
         self._counts: dict[int, int] = {}
 
-    async def write(self, case: Case, responses: Sequence[str]) -> tuple[list[Prompt], list[bool]]:
-        """A prompt for each response and question, and whether each response's had to be cut."""
-        columns = column_texts(self.template, case.row, JUDGE_FIELDS)
+    async def write(
+        self, case: Case, responses: Sequence[str], which: slice
+    ) -> tuple[list[Prompt], list[bool]]:
+        """A prompt for each response and chosen criterion, and whether each response was cut.
+
+        It is cut to fit all the criteria, so that a verdict does not depend on which are chosen.
+        """
+        columns: dict[str, str] = {}
+        for template, reserved in self._templates.values():
+            columns |= column_texts(template, case.row, reserved)
         columns = await escape_all(self._tokenizer, columns)
         forms = await self._forms(columns, case.prompt)
         escaped = [await self._escape(response) for response in responses]
         sizes = [len(text.encode()) for text in escaped]
         sure_size = await self._sure_size(forms, max(sizes, default=0))
-        texts, cuts = [], []
+        texts, cuts, chosen = [], [], forms[which]
         for response, text, size in zip(responses, escaped, sizes, strict=True):
             if size <= sure_size:
-                written, is_cut = [text.join(form) for form in forms], False
+                written, is_cut = [text.join(form) for form in chosen], False
             else:
                 written, is_cut = await self._cut_to_fit(columns, case.prompt, response)
+                written = written[which]
             texts += written
             cuts.append(is_cut)
         return await self._to_prompts(texts), cuts
@@ -63,11 +72,11 @@ class JudgePrompts:
         return await self._tokenizer.escape(text) if self._tokenizer else text
 
     async def _forms(self, columns: Mapping[str, str], prompt: str) -> list[list[str]]:
-        """For each question, the texts that a response joins into a prompt."""
+        """For each criterion, the texts that a response joins into a prompt."""
         values, forms = {**columns, "prompt": await self._escape(prompt)}, []
-        for question in self._questions:
-            first, *middle, last = self.template.fill_around(
-                "response", values | {"question": question}
+        for criterion in self._criteria:
+            first, *middle, last = criterion.template.fill_around(
+                "response", {**values, **criterion.values}
             )
             forms.append([self._before + first, *middle, last + self._after])
         return forms
@@ -77,10 +86,10 @@ class JudgePrompts:
 
         So most prompts need no counting, or only once for a row.
         """
-        bare, num_places = ["".join(form) for form in forms], len(forms[0]) - 1
+        bare, num_places = ["".join(form) for form in forms], max(map(len, forms)) - 1
         if (size := (self._max_tokens - _max_bytes(bare)) / num_places) >= wanted_size:
             return size
-        key = hash(bare[0])
+        key = hash(tuple(bare))
         if (count := self._counts.get(key)) is None:
             if len(self._counts) >= _MAX_REMEMBERED_COUNTS:
                 self._counts.clear()
@@ -95,7 +104,7 @@ class JudgePrompts:
             texts = [escaped.join(form) for form in await self._forms(columns, prompt)]
             return Draft(texts, await self._max_count(texts), len(texts[0]))
 
-        shown = prompt if "prompt" in self.template.names else ""
+        shown = prompt if self._shows_prompt else ""
         return await cut_to_fit(write, shown, response, self._max_tokens)
 
     async def _max_count(self, texts: Sequence[str]) -> int:

@@ -15,7 +15,7 @@ from loomwork.clients.tokenizer import RemoteTokenizer
 from loomwork.clients.wire import MAX_NAMED_TOKENS
 from loomwork.orchestrator.choices import sample_in_parts
 from loomwork.orchestrator.scheduler import Ticket
-from loomwork.orchestrator.settings.questions import QuestionsSettings
+from loomwork.orchestrator.settings.questions import JudgeSettings
 
 _END_OF_THINKING = "</think>"
 
@@ -30,7 +30,7 @@ class Judge(Protocol):
     async def ask(self, ticket: Ticket, prompts: Sequence[Prompt]) -> list[Verdict]: ...
 
 
-def choose_method(settings: QuestionsSettings, model: Model, chat: bool) -> Judging:
+def choose_method(settings: JudgeSettings, model: Model, chat: bool) -> Judging:
     best = model.abilities.route(chat).judging
     method = best if settings.method == "auto" else settings.method
     if method == "top_logprobs" and best == "exact":
@@ -48,7 +48,7 @@ def choose_method(settings: QuestionsSettings, model: Model, chat: bool) -> Judg
     return method
 
 
-async def create_judge(settings: QuestionsSettings, model: Model) -> Judge:
+async def create_judge(settings: JudgeSettings, model: Model) -> Judge:
     """For settings with `chat` and `method` resolved. Every replica is tried once."""
     chat = settings.chat is True
     yes, no = (tuple(word.lower() for word in words) for words in (settings.yes, settings.no))
@@ -100,7 +100,7 @@ class VoteJudge:
     """An answer votes by its first whole word. Any other, or a refusal, abstains."""
 
     def __init__(
-        self, model: Model, settings: QuestionsSettings, yes: Sequence[str], no: Sequence[str]
+        self, model: Model, settings: JudgeSettings, yes: Sequence[str], no: Sequence[str]
     ) -> None:
         self.sampling = Sampling(settings.votes, settings.vote_tokens)
         self._model = model

@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from loomwork.clients.tasks import gather
-from loomwork.orchestrator.scorers import Case
+from loomwork.orchestrator.scorers import Case, Scorer
 from loomwork.orchestrator.settings.python import PythonSettings
 from loomwork.orchestrator.tree import Score
 
@@ -21,3 +21,6 @@ class PythonScorer:
     async def score(self, case: Case, responses: Sequence[str]) -> list[Score]:
         values = await gather(self._function(case.prompt, text, case.row) for text in responses)
         return [Score(value, {self.settings.name: value}) for value in values]
+
+    def split(self) -> Sequence[Scorer]:
+        return [self]

@@ -11,7 +11,7 @@ from loomwork.clients.requests import ClassLogits, Prompt
 from loomwork.orchestrator.access import resolve_chat
 from loomwork.orchestrator.logspace import logsumexp
 from loomwork.orchestrator.scheduler import Ticket
-from loomwork.orchestrator.scorers import Case, try_out
+from loomwork.orchestrator.scorers import Case, Scorer, try_out
 from loomwork.orchestrator.scorers.exchange import Exchanges, Fitted, gap_before_response
 from loomwork.orchestrator.settings.exchange import RewardSettings
 from loomwork.orchestrator.templates import Template
@@ -54,6 +54,9 @@ class RewardScorer:
             value = self._value(reading.logprobs)
             scores.append(Score(value, {"reward": value}, {}, is_cut, reading.num_prompt_tokens))
         return scores
+
+    def split(self) -> Sequence[Scorer]:
+        return [self]
 
     async def _write(self, case: Case, responses: Sequence[str]) -> Fitted:
         if self.settings.chat:

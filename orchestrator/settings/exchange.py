@@ -4,11 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from loomwork.orchestrator.settings.criterion import CASE_FIELDS
 from loomwork.orchestrator.settings.role import ModelScorerSettings
 from loomwork.orchestrator.settings.section import Text
 from loomwork.orchestrator.templates import Template
-
-EXCHANGE_FIELDS = frozenset({"prompt", "response"})
 
 
 class ExchangeSettings(ModelScorerSettings):
@@ -16,7 +15,7 @@ class ExchangeSettings(ModelScorerSettings):
 
     @property
     def columns(self) -> frozenset[str]:
-        return Template(self.template or "").names - EXCHANGE_FIELDS
+        return Template(self.template or "").names - CASE_FIELDS
 
     @model_validator(mode="after")
     def _check_template(self) -> Self:
@@ -25,6 +24,10 @@ class ExchangeSettings(ModelScorerSettings):
         if self.template and self.chat is True:
             raise ValueError("a template is the whole text, so leave out it or chat = true")
         return self
+
+
+class PerplexitySettings(ExchangeSettings):
+    kind: Literal["perplexity"]
 
 
 def _check_label(label: Any) -> Any:

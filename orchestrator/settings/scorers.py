@@ -4,14 +4,17 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Discriminator, Tag
 
-from loomwork.orchestrator.settings.exchange import RewardSettings
+from loomwork.orchestrator.settings.bayesian import BayesianSettings
+from loomwork.orchestrator.settings.exchange import PerplexitySettings, RewardSettings
 from loomwork.orchestrator.settings.python import PythonSettings
 from loomwork.orchestrator.settings.questions import QuestionsSettings
 from loomwork.orchestrator.settings.section import Section
 
 _KINDS: dict[str, type[Section]] = {
     "questions": QuestionsSettings,
+    "bayesian": BayesianSettings,
     "reward": RewardSettings,
+    "perplexity": PerplexitySettings,
     "python": PythonSettings,
 }
 
@@ -33,7 +36,9 @@ def _refuse_other_kinds_settings(scorer: Any) -> Any:
 
 ScorerSettings = Annotated[
     Annotated[QuestionsSettings, Tag("questions")]
+    | Annotated[BayesianSettings, Tag("bayesian")]
     | Annotated[RewardSettings, Tag("reward")]
+    | Annotated[PerplexitySettings, Tag("perplexity")]
     | Annotated[PythonSettings, Tag("python")],
     Discriminator(_kind),
     BeforeValidator(_refuse_other_kinds_settings),

@@ -1,8 +1,17 @@
 import math
 
 import pytest
+from msgspec.structs import astuple
 
 import loomwork
+from loomwork.clients.connect import connect
+from loomwork.clients.http import Transport, open_session
+from loomwork.clients.pool import Patience
+from loomwork.clients.tasks import background
+from loomwork.orchestrator.scheduler import Scheduler
+from loomwork.orchestrator.scorers import Case, combine
+from loomwork.orchestrator.scorers.questions import QuestionScorer
+from loomwork.orchestrator.settings.questions import QuestionsSettings
 from tests.support.helpers import MODEL, run
 from tests.support.toy_server import EOS, NO, START, YES, decode, encode, reciting
 
@@ -21,6 +30,47 @@ async def test_the_score_is_the_mean_log_odds(toy):
     assert result["scores"] == pytest.approx({"Good?": 2, "zzz?": 5})
     assert result["score"] == pytest.approx(3.5)
     assert "truncated" not in result
+
+
+WEIGHTED = ["Good?", {"text": "zzz?", "weight": 3, "answer": "no"}, {"text": "z?", "weight": 0}]
+
+
+@pytest.mark.parametrize(
+    ("how", "expected"),
+    [("mean", (2 - 3 * 5) / 4), ("soft_min", -math.log(math.exp(-2) / 4 + 3 * math.exp(5) / 4))],
+)
+async def test_questions_have_weights_and_wanted_answers(toy, how, expected):
+    result = await judge(toy, questions=WEIGHTED, combine=how)
+    assert result["scores"] == pytest.approx({"Good?": 2, "zzz?": -5, "z?": 3})
+    assert result["score"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("how", "weights"), [("mean", [-0.5, -1.5, 0]), ("soft_min", [-2])])
+async def test_a_split_scorer_combines_to_the_same_scores_even_where_a_text_is_cut(
+    toy, how, weights
+):
+    toy.context_tokens, toy.log_odds = 200, lambda text: len(text) / 50
+    settings = QuestionsSettings(
+        questions=WEIGHTED, combine=how, weight=-2, template="{response}{question}"
+    )
+    responses = ["a", "b" * 300]
+    async with open_session() as session:
+        model = await connect(None, [Transport(session, toy.url)], Patience())
+        scheduler = Scheduler([model], max_idle=1)
+        async with background(scheduler.run()):
+            case = Case("P", {}, await scheduler.admit())
+            scorer = await QuestionScorer.create(settings, model, case.ticket)
+            split, num_before = scorer.split(), len(toy.prompts(judged=True))
+            by_part = [await split[0].score(case, responses)]
+            assert len(toy.prompts(judged=True)) - num_before == 2 * 3 // len(split)
+            by_part += [await part.score(case, responses) for part in split[1:]]
+            wholes = await scorer.score(case, responses)
+    assert [part.weight for part in split] == weights
+    assert [whole.truncated for whole in wholes] == [False, True]
+    for whole, *scores in zip(wholes, *by_part, strict=True):
+        value, *rest = astuple(combine(split, scores))
+        assert value == pytest.approx(-2 * whole.value)
+        assert tuple(rest) == astuple(whole)[1:]
 
 
 async def test_swapping_yes_and_no_negates_the_score(toy):

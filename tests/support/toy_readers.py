@@ -31,6 +31,26 @@ def sigmoids(logits):
     return [1 / (1 + math.exp(-logit)) for logit in logits]
 
 
+class ToyLanguage(ToyServer):
+    """It writes and judges as any toy does, and also gives the likelihood of a prompt."""
+
+    def __init__(self):
+        super().__init__()
+        self.logprob = lambda token: -2.0 if token == ord("z") else -0.5
+        self.knows_prompt_logprobs = True
+
+    def reply(self, body):
+        if "prompt_logprobs" not in body:
+            return super().reply(body)
+        choices = []
+        for index, prompt in enumerate(body["prompt"]):
+            _, *tokens = encode(prompt) if isinstance(prompt, str) else prompt
+            listed = [None, *({token: {"logprob": self.logprob(token)}} for token in tokens)]
+            choices.append({"index": index, "finish_reason": "length"})
+            choices[-1]["prompt_logprobs"] = listed if self.knows_prompt_logprobs else None
+        return {"choices": choices}
+
+
 class ToyClassifier(ToyServer):
     def __init__(self):
         super().__init__()

@@ -1,0 +1,58 @@
+"""MiniHF's rubric files. A fault is a ValueError, since they are read as a job is checked."""
+
+import math
+import re
+from pathlib import Path
+
+from loomwork.orchestrator.settings.criterion import Criterion
+from loomwork.orchestrator.templates import Template
+
+_HEADING = re.compile(r"^==\[(.*)\]==[ \t]*$", re.MULTILINE)
+_EXAMPLE = "==[Principle: name; Weight: 0.7; Answer: No]=="
+
+
+def read_rubric(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"cannot read the rubric {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def parse_rubric(text: str) -> list[Criterion]:
+    before, *pieces = _HEADING.split(text)
+    sections = list(zip(pieces[::2], map(str.strip, pieces[1::2]), strict=True))
+    if before.strip() or not sections:
+        raise ValueError("a rubric must begin with a heading, such as ==[PREAMBLE]==")
+    has_preamble = not re.search(r"principle\s*:", sections[0][0], re.IGNORECASE)
+    preamble = sections.pop(0)[1] if has_preamble else ""
+    if not sections:
+        raise ValueError(f"the rubric has no section such as {_EXAMPLE}")
+    criteria: dict[str, Criterion] = {}
+    for number, (heading, body) in enumerate(sections, 1):
+        name, weight, wants_yes = _parse_heading(heading)
+        if "response" not in (template := Template(body)).names:
+            raise ValueError(f"the rubric's principle {name!r} needs {{response}}")
+        name += f" (principle {number})" if name in criteria else ""
+        values = {"preamble": preamble, "parent_q": ""}
+        criteria[name] = Criterion(name, template, values, weight, wants_yes)
+    return list(criteria.values())
+
+
+def _parse_heading(heading: str) -> tuple[str, float, bool]:
+    fields = {"principle": "", "weight": "1", "answer": "yes"}
+    for field in filter(str.strip, heading.split(";")):
+        key, _, value = field.partition(":")
+        fields[key.strip().lower()] = value.strip()
+    name, answer = fields["principle"], fields["answer"].lower()
+    try:
+        weight = float(fields["weight"])
+    except ValueError:
+        weight = math.nan
+    if len(fields) > 3 or not name or answer not in ("yes", "no") or not 0 <= weight < math.inf:
+        raise ValueError(
+            f"the rubric's heading ==[{heading}]== must be like {_EXAMPLE}, with a weight of 0 or "
+            "more and an answer of Yes or No"
+        )
+    return name, weight, answer == "yes"
