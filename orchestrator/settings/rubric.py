@@ -1,6 +1,7 @@
 """MiniHF's rubric files. A fault is a ValueError, since they are read as a job is checked."""
 
 import math
+import os
 import re
 from pathlib import Path
 
@@ -13,7 +14,8 @@ _EXAMPLE = "==[Principle: name; Weight: 0.7; Answer: No]=="
 
 def read_rubric(path: str) -> str:
     try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+        file = Path(os.path.expanduser(path))  # noqa: PTH111  (this one never raises)
+        return file.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ValueError(f"cannot read the rubric {path}: {error.strerror}") from None
     except UnicodeDecodeError:
