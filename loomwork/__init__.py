@@ -6,13 +6,29 @@ from typing import TYPE_CHECKING, Any
 from loomwork.clients.errors import JobError, LoomworkError, RunStopped
 
 if TYPE_CHECKING:
-    from loomwork.api import Job, load_job, read_results, read_status, read_tree, run, stream
+    from loomwork.api import (
+        Context,
+        Job,
+        Node,
+        Step,
+        gather,
+        load_job,
+        read_results,
+        read_status,
+        read_tree,
+        run,
+        stream,
+    )
 
 __all__ = [
+    "Context",
     "Job",
     "JobError",
     "LoomworkError",
+    "Node",
     "RunStopped",
+    "Step",
+    "gather",
     "load_job",
     "read_results",
     "read_status",

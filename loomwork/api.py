@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 import uvloop
 
+from loomwork.clients.tasks import gather
+from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.dataset import JsonLines
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.job_file import load_job
@@ -19,9 +21,22 @@ from loomwork.orchestrator.runner import run_job
 from loomwork.orchestrator.shards import Shard
 from loomwork.orchestrator.store import read_results, read_status, read_tree
 from loomwork.orchestrator.survey import survey
+from loomwork.orchestrator.tree import Node, Step
 from loomwork.servers.launcher import provider_for
 
-__all__ = ["Job", "load_job", "read_results", "read_status", "read_tree", "run", "stream"]
+__all__ = [
+    "Context",
+    "Job",
+    "Node",
+    "Step",
+    "gather",
+    "load_job",
+    "read_results",
+    "read_status",
+    "read_tree",
+    "run",
+    "stream",
+]
 
 JobSource: TypeAlias = Job | Mapping[str, Any] | str | Path
 RowSource: TypeAlias = Iterable[Mapping[str, Any]] | str | Path

@@ -46,7 +46,14 @@ def run(
     question: Annotated[
         list[str] | None, Option(metavar="TEXT", help="A yes/no question that steers the search.")
     ] = None,
-    strategy: Annotated[str | None, Option(metavar="NAME", help="weave or best_of_n.")] = None,
+    strategy: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="shuttle (the default), weave, beam, particle, mcts, best_of_n, enumerate, "
+            "propose, score, or your own as FILE.py:NAME.",
+        ),
+    ] = None,
     limit: Annotated[int | None, Option(metavar="N", min=1, help="Only the first N rows.")] = None,
     shard: Annotated[
         str | None, Option(metavar="I/N", help="Only every Nth row, from row I (0 to N - 1).")

@@ -86,9 +86,10 @@ async def open_conversation(
     generator = job.generator.model_copy(update={"outage_seconds": 0})
     job = await with_default_model(job.model_copy(update={"generator": generator}), provider)
     async with open_models(job, provider, log_file) as models:
-        chat = await resolve_chat(models.generator, job.input.chat, "input.chat")
-        settings = settle_sampling(job.generator, models.generator, chat)
+        model = models.by_role["generator"]
+        chat = await resolve_chat(model, job.input.chat, "input.chat")
+        settings = settle_sampling(job.generator, model, chat)
         if system and not chat:
             raise JobError("a system prompt needs a chat template, and none is in use")
-        log.info("ready", model=models.generator.name, chat_template=chat)
-        yield Conversation(models.generator, settings, chat, system)
+        log.info("ready", model=model.name, chat_template=chat)
+        yield Conversation(model, settings, chat, system)

@@ -1,22 +1,19 @@
 """A job's settings. `docs/jobs.md` says what each one means."""
 
-import math
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from loomwork.orchestrator.settings.enumeration import NODES_PER_RESULT
 from loomwork.orchestrator.settings.launch import LaunchSettings
 from loomwork.orchestrator.settings.models import GeneratorSettings, ModelSettings
 from loomwork.orchestrator.settings.operation import ClusterSettings, LimitSettings, MetricsSettings
 from loomwork.orchestrator.settings.questions import QuestionsSettings
+from loomwork.orchestrator.settings.role import SharingSettings
 from loomwork.orchestrator.settings.scorers import ScorerSettings
 from loomwork.orchestrator.settings.search import SearchSettings
 from loomwork.orchestrator.settings.section import SECTIONS, Chat, Count, Section, Text
-from loomwork.orchestrator.settings.role import SharingSettings
 from loomwork.orchestrator.shards import Shard
 from loomwork.orchestrator.templates import Template
-
 
 
 class PromptSettings(Section):
@@ -62,7 +59,9 @@ class Job(Section):
         sections = {"prompter": self.prompter}
         others = {
             name: each
-            for name, each in (sections | {f"scorer.{i}": s for i, s in enumerate(self.scorer)}).items()
+            for name, each in (
+                sections | {f"scorer.{i}": s for i, s in enumerate(self.scorer)}
+            ).items()
             if isinstance(each, SharingSettings)
         }
         if self.search.strategy == "score" and not any(s.shares_generator for s in others.values()):
@@ -84,7 +83,9 @@ class Job(Section):
         search = self.search.sized(self.generator, bool(self.scorer))
         self.__dict__["search"] = search  # frozen only once it is built
         is_sampled = search.strategy != "enumerate" and not search.is_own
-        name, writer = ("prompter", self.prompter) if self.prompter else ("generator", self.generator)
+        name, writer = (
+            ("prompter", self.prompter) if self.prompter else ("generator", self.generator)
+        )
         if search.results > 1 and is_sampled and not writer.temperature:
             raise ValueError(f"at {name}.temperature 0, all of a row's results would be the same")
         return self

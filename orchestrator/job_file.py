@@ -46,10 +46,12 @@ def _read(path: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise JobError(f"{path} is not valid TOML: {error}") from None
     scorers = data.get("scorer")
-    for scorer in scorers if isinstance(scorers, list) else ():
-        for name in ("function", "rubric") if isinstance(scorer, dict) else ():
-            if isinstance(file := scorer.get(name), str) and file[:1] not in ("", ":", "~"):
-                scorer[name] = str(path.parent / file)
+    sections = [data.get("search"), *(scorers if isinstance(scorers, list) else ())]
+    for section in (each for each in sections if isinstance(each, dict)):
+        for name in ("function", "rubric", "strategy"):
+            is_path = isinstance(file := section.get(name), str) and file[:1] not in ("", ":", "~")
+            if is_path and (name != "strategy" or ":" in section[name]):
+                section[name] = str(path.parent / section[name])
     return data
 
 

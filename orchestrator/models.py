@@ -13,31 +13,32 @@ from loomwork.clients.model import Model
 from loomwork.orchestrator.access import reach
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.provider import LocalProvider, Order
-from loomwork.orchestrator.scorers.python import PythonScorer
-from loomwork.orchestrator.scorers.source import read_source
+from loomwork.orchestrator.scorers.python import PythonScorer, read_function
 from loomwork.orchestrator.settings.models import LoadSettings, ModelSettings
+from loomwork.orchestrator.settings.role import SharingSettings
 
 S = TypeVar("S", bound=ModelSettings)
 
 
 @dataclass(frozen=True)
 class Models:
-    generator: Model
-    judges: dict[int, Model]  # by the scorer's number
-    python_scorers: dict[int, PythonScorer]
+    by_role: dict[str, Model]  # under the names of `Job.roles`
+    python_scorers: dict[int, PythonScorer]  # by the scorer's number
     roles: dict[Model, ModelSettings]  # each distinct model, with its first role's settings
 
 
-def shares_generator(scorer: ModelSettings) -> bool:
-    return scorer.model is None and not scorer.servers
+def shares_generator(role: ModelSettings) -> bool:
+    return isinstance(role, SharingSettings) and role.shares_generator
 
 
 def as_served(settings: S, model: Model) -> S:
+    if shares_generator(settings):
+        return settings
     return settings.model_copy(update={"model": model.name, "quantize": model.quantize})
 
 
 async def with_default_model(job: Job, provider: LocalProvider) -> Job:
-    if job.generator.model or job.generator.servers:
+    if job.generator.model or job.generator.servers or "generator" not in job.roles:
         return job
     generator = job.generator.model_copy(update={"model": await provider.default_model()})
     return job.model_copy(update={"generator": generator})
@@ -46,13 +47,7 @@ async def with_default_model(job: Job, provider: LocalProvider) -> Job:
 @asynccontextmanager
 async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> AsyncIterator[Models]:
     """Roles with the same model and servers share one `Model`, with the first one's settings."""
-    judges = {
-        i: job.generator if shares_generator(scorer) else scorer
-        for i, scorer in enumerate(job.scorer)
-        if scorer.kind != "python"
-    }
-    roles: dict[str, ModelSettings] = {"generator": job.generator}
-    roles |= {f"scorer.{i}": judge for i, judge in judges.items()}
+    roles = {name: job.generator if shares_generator(r) else r for name, r in job.roles.items()}
     firsts: dict[object, str] = {}
     owners = {name: firsts.setdefault(_identity(role), name) for name, role in roles.items()}
     distinct = {name: roles[name] for name in firsts.values()}
@@ -66,7 +61,7 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
     order = Order(
         launches={name: role for name, role in distinct.items() if role.launch},
         local_models=_local_models(roles.values()),
-        functions={i: read_source(s) for i, s in enumerate(job.scorer) if s.kind == "python"},
+        functions={i: read_function(s) for i, s in enumerate(job.scorer) if s.kind == "python"},
     )
     async with open_session() as session:
         # Remote servers first: a wrong URL shows in a moment, and a model loads for a while.
@@ -86,11 +81,10 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
                         f"quantize is {role.quantize}, but {model.name} is not served so"
                     )
             yield Models(
-                models["generator"],
-                {i: models[owners[f"scorer.{i}"]] for i in judges},
+                {name: models[owner] for name, owner in owners.items()},
                 {
-                    i: PythonScorer(source.settings, started.functions[i])
-                    for i, source in order.functions.items()
+                    i: PythonScorer(function.settings, started.functions[i])
+                    for i, function in order.functions.items()
                 },
                 {models[name]: role for name, role in distinct.items()},
             )

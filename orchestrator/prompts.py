@@ -9,10 +9,10 @@ from typing import Any
 from loomwork.clients.errors import RowError
 from loomwork.clients.requests import Dialogue, Message, estimate_tokens
 from loomwork.clients.tokenizer import RemoteTokenizer
-from loomwork.orchestrator.job import InputSettings
+from loomwork.orchestrator.job import PromptSettings
 from loomwork.orchestrator.templates import Template
 
-DEFAULT_TEMPLATE = InputSettings().template
+DEFAULT_TEMPLATE = PromptSettings().template
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,10 @@ class RowPrompt:
 
 class PromptBuilder:
     def __init__(
-        self, settings: InputSettings, tokenizer: RemoteTokenizer | None, chat: bool
+        self, settings: PromptSettings, tokenizer: RemoteTokenizer | None, chat: bool
     ) -> None:
         self._template = Template(settings.template)
+        self._system = Template(settings.system)
         self._response_start = Template(settings.response_start)
         self._tokenizer = tokenizer
         self.chat = chat
@@ -43,18 +44,22 @@ class PromptBuilder:
         if not isinstance(row, Mapping):
             raise RowError(f'a row must be an object such as {{"prompt": "..."}}, not {_kind(row)}')
         start, escaped_start = await self._fill(self._response_start, row)
+        system, escaped_system = await self._system_turns(row)
         if conversation := _conversation(self._template, row):
+            if system and conversation[0]["role"] == "system":
+                raise RowError("the row has a system message, and so has the job")
             if not self.chat:
                 raise RowError("the row is a conversation, but no chat template is in use")
             text = "\n\n".join(f"{m['role'].capitalize()}: {m['content']}" for m in conversation)
+            turns, conversation = conversation, system + conversation
             if not self._tokenizer:
                 return RowPrompt(text, start, (), Dialogue.of(conversation), conversation)
-            messages = await self._tokenizer.escape_messages(conversation)
+            messages = await self._tokenizer.escape_messages(turns)
         else:
             text, escaped = await self._fill(self._template, row)
             if not text.strip():
                 raise RowError("the prompt is empty")
-            conversation = [{"role": "user", "content": text}] if self.chat else []
+            conversation = [*system, {"role": "user", "content": text}] if self.chat else []
             if not self._tokenizer:
                 untokenized = Dialogue.of(conversation) if self.chat else text
                 return RowPrompt(text, start, (), untokenized, conversation)
@@ -62,10 +67,15 @@ class PromptBuilder:
                 token_ids = await self._tokenizer.encode(escaped + escaped_start, True)
                 return RowPrompt(text, start, tuple(token_ids))
             messages = [{"role": "user", "content": escaped}]
-        token_ids = await self._tokenizer.encode_chat(messages)
+        token_ids = await self._tokenizer.encode_chat(escaped_system + messages)
         if start:
             token_ids += await self._tokenizer.encode_continuation(escaped_start)
         return RowPrompt(text, start, tuple(token_ids), None, conversation)
+
+    async def _system_turns(self, row: Mapping[str, Any]) -> list[list[Message]]:
+        """Both forms of `_fill`, each as one turn or none."""
+        texts = await self._fill(self._system, row)
+        return [[{"role": "system", "content": text}] if text else [] for text in texts]
 
     async def _fill(self, template: Template, row: Mapping[str, Any]) -> tuple[str, str]:
         """As people read it, and as the tokenizer must: only the template can hold controls."""

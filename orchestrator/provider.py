@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from loomwork.orchestrator.scorers.python import ScoreFunction
-from loomwork.orchestrator.scorers.source import Source
+from loomwork.orchestrator.scorers.python import Function, ScoreFunction
 from loomwork.orchestrator.settings.models import LoadSettings, ModelSettings
 
 
@@ -15,7 +14,7 @@ from loomwork.orchestrator.settings.models import LoadSettings, ModelSettings
 class Order:
     launches: Mapping[str, ModelSettings]  # by the name of the role
     local_models: Mapping[str, LoadSettings]
-    functions: Mapping[int, Source]  # by the number of the scorer
+    functions: Mapping[int, Function]  # by the number of the scorer
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from loomwork.clients.requests import Usage
 from loomwork.orchestrator.tree import Finish, Node
@@ -29,7 +29,7 @@ class RowRecord(Struct):
     nodes: int = 0
     results: list[Result] = []
     usage: Usage = field(default_factory=Usage)
-    details: dict[str, Any] = {}
+    details: dict[str, Any] | UnsetType = UNSET
 
 
 def to_result(node: Node) -> Result:

@@ -35,6 +35,13 @@ def continued(job: Job, stored: Job) -> Job:
 
     sections = [("", old, new)]
     sections += [(f"{name}.", old[name], new[name]) for name in ("input", "generator", "search")]
+    if job.prompter and stored.prompter:
+        sections.append(("prompter.", old["prompter"], new["prompter"]))
+    elif job.prompter or stored.prompter:
+        raise _changed(["a prompter was added or removed"])
+    was, name = stored.search.strategy, job.search.strategy.rpartition(":")[2]
+    if job.search.is_own and was.endswith(f":{name}"):  # known by its source, as a scorer is
+        old["search"]["strategy"] = job.search.strategy
     sections += [(f"scorer.{i}.", old["scorer"][i], s) for i, s in enumerate(new["scorer"])]
     changes = [prefix + change for prefix, was, now in sections for change in _merge(was, now)]
     if changes:
@@ -47,7 +54,7 @@ def _merge(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
     for name, value in now.items():
         if name in _UNSET and value == _UNSET[name]:
             now[name] = was[name]
-        elif name in _MAY_CHANGE or name == "scorer" or isinstance(value, dict):
+        elif name in _MAY_CHANGE or name in Job.model_fields.keys() - {"seed"}:
             continue
         elif name == "rubric_text" and value != was[name]:
             changes.append("rubric has another text")

@@ -19,12 +19,11 @@ from loomwork.orchestrator.models import (
     open_models,
     with_default_model,
 )
-from loomwork.orchestrator.preparation import prepare
+from loomwork.orchestrator.preparation import choose_strategy, prepare
 from loomwork.orchestrator.progress import EventSink, Progress
 from loomwork.orchestrator.provider import LocalProvider
 from loomwork.orchestrator.scheduler import Scheduler, Ticket
 from loomwork.orchestrator.search import Searcher
-from loomwork.orchestrator.settings.models import ModelSettings
 from loomwork.orchestrator.shards import Shard
 from loomwork.orchestrator.spending import Spending, check_limits
 from loomwork.orchestrator.store import RunStore, layout, open_store
@@ -55,17 +54,17 @@ async def run_job(
             if not store.job:  # a shard of a short input
                 await store.begin(job, progress.total_rows)
             return
-        roles = [role for role in (job.generator, *job.scorer) if isinstance(role, ModelSettings)]
-        check_limits(job.limits, store.spent, any(role.is_priced for role in roles))
+        check_limits(job.limits, store.spent, any(role.is_priced for role in job.roles.values()))
         if store.job:
             log.info("resuming", rows_done=progress.statuses.total())
+        job, strategy = choose_strategy(job)
         async with open_models(job, provider, folder / layout.MODEL_LOG) as models:
             spending = progress.spending = Spending(job.limits, models.roles, store.spent)
             store.keep_recording(spending.totals)
             scheduler = Scheduler(list(models.roles), _max_idle(job, models), spending)
             progress.scheduler = scheduler
             async with background(scheduler.run()):
-                searcher = await prepare(job, models, scheduler, progress, on_event)
+                searcher = await prepare(job, strategy, models, scheduler, progress, on_event)
                 if store.job:
                     resume.continued(searcher.job, store.job)  # the servers may have changed
                 await store.begin(searcher.job, progress.total_rows)
@@ -78,7 +77,7 @@ async def run_job(
 
 def _max_idle(job: Job, models: Models) -> int:
     """Enough to refill the servers at once, and to keep the Python scorers busy."""
-    num_replicas = max(len(model.pool.replicas) for model in models.roles)
+    num_replicas = max((len(model.pool.replicas) for model in models.roles), default=1)
     num_calls = sum(s.workers * s.concurrency for s in job.scorer if s.kind == "python")
     return _IDLE_SEARCHES_PER_REPLICA * num_replicas + num_calls // job.search.n_expand
 

@@ -21,7 +21,7 @@ _MIN_FINALISTS = 2  # or that question would decide nothing
 
 class _Part(NamedTuple):
     number: int  # of the scorer
-    index: int  # among its parts
+    position: int  # among its parts
     scorer: Scorer
 
 
@@ -100,7 +100,7 @@ class Scoring:
     def _assemble(self, answers: dict[_Part, Score]) -> Score:
         scores = []
         for number in range(len(self._scorers)):
-            parts = sorted((p for p in answers if p.number == number), key=lambda p: p.index)
+            parts = sorted((p for p in answers if p.number == number), key=lambda p: p.position)
             scores.append(combine([p.scorer.weight for p in parts], [answers[p] for p in parts]))
         return combine([1.0] * len(scores), scores)
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from msgspec import UNSET
+
 from loomwork.clients.errors import RowError
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.context import Context
@@ -50,7 +52,7 @@ class Searcher:
             )
             record.usage = context.usage
             chosen = await self.strategy(context)
-            record.nodes, record.details = context.num_spent, context.details
+            record.nodes, record.details = context.num_spent, context.details or UNSET
             chosen = await gather(self._finish(context, node) for node in chosen)
         except RowError as error:
             record.status, record.error = "failed", str(error)

@@ -19,13 +19,23 @@ def survey(job: Job, rows: Iterable[Any]) -> int:
             columns.update(dict.fromkeys(row))
     if not columns:
         raise JobError('the input has no rows that are objects, such as {"prompt": "..."}')
-    needed = set(Template(job.input.response_start).names)
-    if not (job.input.template == DEFAULT_TEMPLATE and "messages" in columns):
-        needed |= Template(job.input.template).names
+    needed: set[str] = set()
+    for prompt in filter(None, (job.input, job.prompter)):
+        is_conversation = prompt.template == DEFAULT_TEMPLATE and "messages" in columns
+        for template in prompt.templates[is_conversation:]:
+            needed |= Template(template).names
+    if job.search.strategy == "score":
+        needed |= Template(job.search.response).names
     for scorer in job.scorer:
         if scorer.kind != "python":
             needed |= scorer.columns
+    if job.search.strategy == "propose":
+        needed.discard("candidate")
+    if job.search.is_own:  # it may add columns, and a row that lacks one still fails by itself
+        return count
     if missing := needed - columns.keys():
-        hint = ". Name another with --set 'input.template={NAME}'" if "prompt" in missing else ""
-        raise JobError(f"the input has {no_column(min(missing), columns)}{hint}")
+        name = min(missing)
+        setting = {"prompt": "input.template", "response": "search.response"}.get(name)
+        hint = f". Name another with --set '{setting}={{NAME}}'" if setting else ""
+        raise JobError(f"the input has {no_column(name, columns)}{hint}")
     return count

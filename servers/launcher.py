@@ -61,12 +61,12 @@ class Launcher:
             processes = local_processes(order.local_models, self._job, log_file)
             servers += [(started.local_urls, *process) for process in processes]
         workers = []
-        for number, source in order.functions.items():
-            log.info("loading a scorer", function=source.settings.function)
-            pool = ScorerPool(source)
+        for number, function in order.functions.items():
+            log.info("loading a scorer", function=function.settings.function)
+            pool = ScorerPool(function)
             started.functions[number] = pool.score
-            team, gpus = Team(source.settings.workers), source.settings.gpus
-            for i in range(source.settings.workers):
+            team, gpus = Team(function.settings.workers), function.settings.gpus
+            for i in range(function.settings.workers):
                 name, file = f"worker {i} of scorer.{number}", f"scorer.{number} {i}"
                 slot = Slot(name, process_log(log_file, file), gpus, is_server=False, team=team)
                 workers.append((pool, slot))

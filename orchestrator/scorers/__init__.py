@@ -38,13 +38,13 @@ class Scorer(Protocol):
         """Scorers that can be asked apart, and that `combine` to this one's weighted score."""
 
 
-def combine(scorers: Sequence[Scorer], scores: Sequence[Score]) -> Score:
+def combine(weights: Sequence[float], scores: Sequence[Score]) -> Score:
     """The weighted sum. A component whose name is taken gets its scorer's number after it."""
     value = 0.0
     parts: dict[str, float] = {}
     coverage: dict[str, float] = {}
-    for number, (scorer, score) in enumerate(zip(scorers, scores, strict=True)):
-        value += scorer.weight * score.value
+    for number, (weight, score) in enumerate(zip(weights, scores, strict=True)):
+        value += weight * score.value
         for name, part in score.parts.items():
             label = f"{name} (scorer {number})" if name in parts else name
             parts[label] = part

@@ -1,6 +1,6 @@
 """Makes a job's scorers from their settings and connected models."""
 
-from loomwork.orchestrator.models import Models, as_served, shares_generator
+from loomwork.orchestrator.models import Models, as_served
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Scorer
 from loomwork.orchestrator.scorers.bayesian import BayesianScorer
@@ -16,7 +16,7 @@ async def create_scorer(
     """The settings come back with the choices that they left open made."""
     if settings.kind == "python":
         return models.python_scorers[number], models.python_scorers[number].settings
-    model = models.judges[number]
+    model = models.by_role[f"scorer.{number}"]
     scorer: QuestionScorer | BayesianScorer | RewardScorer | PerplexityScorer
     match settings.kind:
         case "questions":
@@ -27,5 +27,4 @@ async def create_scorer(
             scorer = await RewardScorer.create(settings, model, ticket)
         case "perplexity":
             scorer = await PerplexityScorer.create(settings, model, ticket)
-    resolved = scorer.settings
-    return scorer, resolved if shares_generator(settings) else as_served(resolved, model)
+    return scorer, as_served(scorer.settings, model)

@@ -1,15 +1,28 @@
 """Scores a response with a user's function."""
 
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.scorers import Case, Scorer
 from loomwork.orchestrator.settings.python import PythonSettings
+from loomwork.orchestrator.source import Source, read_source
 from loomwork.orchestrator.tree import Score
 
 # Of a prompt, a response and a row. It gives a finite number or raises RowError.
 ScoreFunction: TypeAlias = Callable[[str, str, Mapping[str, Any]], Coroutine[Any, Any, float]]
+
+
+class Function(NamedTuple):
+    """What a worker runs."""
+
+    settings: PythonSettings  # with the hash of the source
+    source: Source
+
+
+def read_function(settings: PythonSettings) -> Function:
+    source = read_source(settings.function, settings.source_hash)
+    return Function(settings.model_copy(update={"source_hash": source.hash}), source)
 
 
 class PythonScorer:

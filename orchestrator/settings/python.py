@@ -1,6 +1,5 @@
 """The settings of a scorer that is a user's function."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
@@ -24,10 +23,6 @@ class PythonSettings(Section):
     gpus: int = Field(default=0, ge=0)
     concurrency: Count = 32
     source_hash: Text | None = None
-
-    @property
-    def file(self) -> Path:
-        return Path(self.function.rpartition(":")[0]).expanduser().absolute()
 
     @property
     def name(self) -> str:

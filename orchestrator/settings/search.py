@@ -115,7 +115,9 @@ class SearchSettings(EnumerateSettings):
         has_one_line = strategy in ("shuttle", "particle", "mcts")
         subtrees = self.subtrees or (results if has_one_line and self.diversity else 1)
         each = math.ceil(results / subtrees)
-        beam_width = self.beam_width or (max(2, each) if strategy == "beam" and subtrees == 1 else each)
+        beam_width = self.beam_width or (
+            max(2, each) if strategy == "beam" and subtrees == 1 else each
+        )
         round_budget = self.round_budget or 2 * self.n_expand * beam_width
         affordable = max(1, self.budget // (subtrees * depth)) if self.budget else _WIDTH * each
         particles = self.particles or affordable

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.logspace import logsumexp
-from loomwork.orchestrator.strategies.gumbel import condition_on_max, gumbel, log_softmax
 from loomwork.orchestrator.settings.search import SearchSettings
+from loomwork.orchestrator.strategies.gumbel import condition_on_max, gumbel, log_softmax
 from loomwork.orchestrator.strategies.results import at_target, commit, varied
 from loomwork.orchestrator.tree import Node
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from loomwork.clients.tasks import background
-from loomwork.orchestrator.scorers.source import Source
+from loomwork.orchestrator.scorers.python import Function
 from loomwork.servers.fleet.process import Ended, Process, python_module
 
 _LOAD_SECONDS = 3600  # it may download a model
@@ -17,10 +17,10 @@ _LOAD_SECONDS = 3600  # it may download a model
 
 class ScorerProcess(Process):
     def __init__(
-        self, source: Source, env: Mapping[str, str | None], log_file: Path | None
+        self, function: Function, env: Mapping[str, str | None], log_file: Path | None
     ) -> None:
         super().__init__({"PYTHONUNBUFFERED": "1", **env}, log_file)
-        self._source = source
+        self._function = function
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[float | str]] = {}
         self._is_async = False
@@ -32,8 +32,8 @@ class ScorerProcess(Process):
             self._held.callback(self._writer.transport.abort)
             command = python_module("loomwork.servers.fleet.scorer_child")
             await self._spawn(command, stdout=theirs.fileno())
-        source = self._source
-        opening = [str(source.file), source.settings.name, source.texts]
+        source = self._function.source
+        opening = [str(source.file), source.name, source.texts]
         self._writer.write(json.dumps(opening).encode() + b"\n")
         try:
             async with asyncio.timeout(_LOAD_SECONDS), background(super().watch()):
@@ -63,7 +63,7 @@ class ScorerProcess(Process):
         if not self._writer.is_closing():
             self._writer.write(b"[%d,%b\n" % (number, arguments[1:]))
         with suppress(TimeoutError):
-            return await asyncio.wait_for(reply, self._source.settings.timeout_seconds)
+            return await asyncio.wait_for(reply, self._function.settings.timeout_seconds)
         return None
 
     async def _next_line(self) -> bytes:

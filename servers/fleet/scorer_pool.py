@@ -11,7 +11,7 @@ import msgspec
 from loomwork.clients.errors import RowError
 from loomwork.clients.log import log
 from loomwork.clients.tasks import task_group
-from loomwork.orchestrator.scorers.source import Source
+from loomwork.orchestrator.scorers.python import Function
 from loomwork.servers.fleet.process import Ended
 from loomwork.servers.fleet.scorer import ScorerProcess
 from loomwork.servers.fleet.site import Site, Slot
@@ -30,13 +30,13 @@ class _Call:
 
 
 class ScorerPool:
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._settings = source.settings
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._settings = function.settings
         self._calls: asyncio.Queue[_Call] = asyncio.Queue()
 
     def keeper(self, site: Site, slot: Slot) -> Keeper:
-        return partial(keep, site, slot, partial(ScorerProcess, self._source), self._work)
+        return partial(keep, site, slot, partial(ScorerProcess, self._function), self._work)
 
     async def score(self, prompt: str, response: str, row: Mapping[str, Any]) -> float:
         call = _Call(msgspec.json.encode([prompt, response, dict(row)]), asyncio.Future())

@@ -30,7 +30,7 @@ def test_set_reaches_any_setting_with_or_without_quotes():
 def test_search_sizes_follow_from_max_tokens():
     assert job_with().search.budget == 64
     assert job_with("generator.max_tokens=65").search.budget == 24
-    assert job_with("search.results=2").search.beam_width == 2
+    assert job_with("search.results=2", "search.strategy=weave").search.beam_width == 2
     assert load_job({"search": {"strategy": "best_of_n"}}).search.budget == 1
 
 
@@ -45,7 +45,7 @@ def test_search_sizes_follow_from_max_tokens():
             for name in ("budget", "round_budget", "n_expand", "beam_width", "max_lookahead")
         ),
         ("search.temperature=nan", "finite"),
-        ("search.strategy=wave", "'weave' or 'best_of_n'"),
+        ("search.strategy=wave", "did you mean 'weave'"),
         ("search.budget=true", "valid integer"),
         ("generator.min_tokens=999", "above max_tokens"),
         ("generator.servers=http://a", "must be a list"),
@@ -54,7 +54,7 @@ def test_search_sizes_follow_from_max_tokens():
         ("scorer.template={question}", "needs {response}"),
         ("scorer.5.weight=1", "next new scorer is number 1"),
         ("scorer.max_in_flight=1", "set generator.max_in_flight"),
-        ("scorer=[]", "weave needs a scorer"),
+        ("scorer=[]", "shuttle needs a scorer"),
         ("budget", "KEY=VALUE"),
         ("scorer.weight=a", r"^scorer\.0\.weight: must be a valid number$"),
         ("scorer=[1]", r"^scorer\.0: must be a section of settings$"),

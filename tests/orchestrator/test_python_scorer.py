@@ -75,7 +75,7 @@ async def test_calls_of_an_async_function_overlap(toy, tmp_path):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (None, "cannot read the scorer .*score.py"),
+        (None, "cannot read .*score.py"),
         ("def rate(", "score.py is not valid Python"),
         ("rate = 3", "score.py has no function rate"),
         ("def rate(text): ...", r"must take \(prompt, response, row\)"),
@@ -122,6 +122,6 @@ async def test_a_resume_needs_the_same_code_wherever_it_is(toy, tmp_path):
 
 def test_a_function_is_relative_to_the_job_file_that_names_it(tmp_path):
     (tmp_path / "job.toml").write_text('[[scorer]]\nkind = "python"\nfunction = "a/b.py:c"')
-    assert load_job(tmp_path / "job.toml").scorer[0].file == tmp_path / "a/b.py"
+    assert load_job(tmp_path / "job.toml").scorer[0].function == f"{tmp_path}/a/b.py:c"
     overridden = load_job(tmp_path / "job.toml", [("scorer.function", "d.py:e")])
     assert overridden.scorer[0].function == "d.py:e"

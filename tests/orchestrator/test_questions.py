@@ -68,7 +68,7 @@ async def test_a_split_scorer_combines_to_the_same_scores_even_where_a_text_is_c
     assert [part.weight for part in split] == weights
     assert [whole.truncated for whole in wholes] == [False, True]
     for whole, *scores in zip(wholes, *by_part, strict=True):
-        value, *rest = astuple(combine(split, scores))
+        value, *rest = astuple(combine(weights, scores))
         assert value == pytest.approx(-2 * whole.value)
         assert tuple(rest) == astuple(whole)[1:]
 
@@ -130,14 +130,13 @@ async def test_a_long_prompt_is_cut_from_the_left_and_then_the_response(toy, num
     assert (seen_response == response) == (num_response_chars == 60)
 
 
-async def test_votes_are_sampled_anew_from_ids_with_no_second_bos(toy):
+async def test_votes_are_sampled_anew_for_each_row_from_ids_with_no_second_bos(toy):
     toy.write = lambda prefix, i: iter(
         [[YES, YES, NO, ord("?")][i % 4], EOS] if START in prefix else [EOS]
     )
     scorer = {"method": "votes", "votes": 4, "chat": True}
-    [record] = await run(
-        toy.job(scorer=scorer, search={"strategy": "best_of_n", "budget": 2}), ["P"]
-    )
+    job = toy.job(scorer=scorer, search={"strategy": "best_of_n", "budget": 3})
+    record, _ = await run(job, ["P", "P"])
     assert record["results"][0]["score"] == pytest.approx(math.log(3 / 2))
     framed = encode("<|start|>user:P||Good?<|end|><|start|>")
     assert toy.prompts(judged=False).count(framed) == 2

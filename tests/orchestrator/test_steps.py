@@ -2,6 +2,7 @@
 
 import pytest
 
+from loomwork import read_tree
 from tests.support.helpers import run
 from tests.support.toy_server import reciting
 
@@ -40,6 +41,24 @@ def num_bytes(through):
 )
 async def test_text_finish_and_logprob(toy, step_tokens, settings, expected):
     assert await respond(toy, step_tokens, **settings) == expected
+
+
+@pytest.mark.parametrize("step_tokens", [2, 7, 99])
+@pytest.mark.parametrize("delimiter", [" ", "😀", "EN", " END t"])
+@pytest.mark.parametrize("settings", [{}, {"stop": ["END three"]}, {"min_tokens": 20}])
+async def test_a_step_delimiter_changes_no_response(toy, step_tokens, delimiter, settings):
+    delimited = await respond(toy, step_tokens, step_delimiter=delimiter, **settings)
+    assert delimited == await respond(toy, 99, **settings)
+
+
+@pytest.mark.parametrize("min_tokens", [0, 30])  # which keeps the server from stopping
+async def test_a_step_ends_after_its_delimiter_or_its_tokens(toy, tmp_path, min_tokens):
+    toy.write = reciting("Go:", "one\n\ntwo and three\n\nfour")
+    generator = {"step_tokens": 9, "max_tokens": 99, "min_tokens": min_tokens}
+    job = toy.job(generator=generator | {"step_delimiter": "\n\n"}, search={"n_expand": 1})
+    await run(job, ["Go:"], tmp_path)
+    steps = [node["text"] for node in read_tree(tmp_path, 0)["nodes"][1:]]
+    assert steps == ["one\n\n", "two and t", "hree\n\n", "four"]
 
 
 async def test_a_prompt_may_end_in_a_replacement_character(toy):

@@ -1,11 +1,13 @@
 import math
 from collections import Counter
+from functools import cache
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from loomwork.orchestrator import hashing
+from loomwork.orchestrator.settings.search import SearchSettings
 from loomwork.orchestrator.strategies.weave import Odds
 from loomwork.orchestrator.tree import Node, Score, Step
 from tests.support.toy_search import noise, search
@@ -15,10 +17,17 @@ SECOND_PLACE = (0.305, 0.300, 0.188, 0.069, 0.082, 0.056)
 TEMPERATURE = 0.5
 
 
+@cache
+def settings_at(temperature):
+    return SearchSettings(temperature=temperature)
+
+
 def fixed_tree(shape, seed=0, temperature=TEMPERATURE):
     """`shape` is nested lists of the leaves' scores. Inner nodes' own scores must not matter."""
     root = Node(0, b"", None, Step(0, "", []))
-    odds = Odds(root, temperature, lambda node: hashing.uniform(seed, node.id))
+    odds = Odds(
+        root, settings_at(temperature), lambda node, purpose: hashing.uniform(seed, node.id)
+    )
     nodes, leaves = [root], []
 
     def grow(parent, branches):

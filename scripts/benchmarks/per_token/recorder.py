@@ -111,11 +111,13 @@ class Recorder:
         cards = []
         for url in set(self._urls.values()):
             async with self._session.get(f"{url}/v1/models") as response:
-                cards += [card | {"max_in_flight": 4096} for card in (await response.json())["data"]]
+                cards += [
+                    card | {"max_in_flight": 4096} for card in (await response.json())["data"]
+                ]
         return cards
 
     async def _generate(self, run: Run, body: dict) -> list[dict]:
-        size, n = body["max_tokens"], body.get("n", 1)
+        size, n = body.get("max_tokens", 16), body.get("n", 1)  # left out at defaults
         assert (body["min_tokens"], size % PIECE_TOKENS) == (size, 0)
         assert SAMPLING.items() <= body.items()
         prefixes = list(map(tuple, body["prompt"]))
@@ -175,7 +177,9 @@ class Recorder:
             fields, key = body | {"input": ids}, f"classify {body.get('use_activation')} {ids}"
             reply = await self._replies.get(key, lambda: self._post("/classify", **fields))
             num_tokens = reply["usage"]["total_tokens"]
-            run.charge(self._reward_tokenizer.decode(ids).replace(" ,", ","), num_tokens, num_tokens)
+            run.charge(
+                self._reward_tokenizer.decode(ids).replace(" ,", ","), num_tokens, num_tokens
+            )
             return reply["data"][0] | {"index": index}, num_tokens
 
         replies = await asyncio.gather(*itertools.starmap(classify, enumerate(body["input"])))

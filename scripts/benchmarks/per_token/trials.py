@@ -41,7 +41,9 @@ async def run_trials(trials: list[Trial], recorder: str, path: Path, at_once: in
             file.write(json.dumps([trial.key, outcomes]) + "\n")
 
     connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
+    async with aiohttp.ClientSession(
+        connector=connector, timeout=aiohttp.ClientTimeout()
+    ) as session:
         pending = {trial.key: trial for trial in trials if trial.key not in done}
         await asyncio.gather(*map(run, pending.values()))
 

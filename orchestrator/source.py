@@ -1,4 +1,4 @@
-"""A Python scorer's code, read once, so that every worker of a run has the same."""
+"""A user's code, read once, so that a run and all its resumes and workers have the same."""
 
 import ast
 from collections.abc import Iterator
@@ -8,18 +8,20 @@ from pathlib import Path
 
 from loomwork.clients.errors import JobError
 from loomwork.orchestrator.hashing import digest
-from loomwork.orchestrator.settings.python import PythonSettings
 
 
 @dataclass(frozen=True)
 class Source:
-    settings: PythonSettings  # with the hash of the texts
     file: Path
+    name: str  # of the function
     texts: dict[str, str]  # by path from the file's folder: the file, then what it imports there
+    hash: str
 
 
-def read_source(settings: PythonSettings) -> Source:
-    file = settings.file
+def read_source(function: str, expected_hash: str | None) -> Source:
+    """`function` is written as "file.py:name"."""
+    given, _, function_name = function.rpartition(":")
+    file = Path(given).expanduser().absolute()
     texts: dict[str, str] = {}
     paths = [file]
     for path in paths:
@@ -27,12 +29,12 @@ def read_source(settings: PythonSettings) -> Source:
             texts[name], tree = _parse(path)
             paths += _neighbours(tree, file.parent)
     source_hash = digest(*texts.values()).hex()
-    if settings.source_hash not in (None, source_hash):
+    if expected_hash not in (None, source_hash):
         raise JobError(
             f"{file}, or a module that it imports from its folder, has changed since this run "
-            "began, and old and new scores would mix. Undo the change, or give a new --out"
+            "began, and old and new results would mix. Undo the change, or give a new --out"
         )
-    return Source(settings.model_copy(update={"source_hash": source_hash}), file, texts)
+    return Source(file, function_name, texts, source_hash)
 
 
 def _parse(path: Path) -> tuple[str, ast.Module]:
@@ -40,7 +42,7 @@ def _parse(path: Path) -> tuple[str, ast.Module]:
         text = decode_source(path.read_bytes())
         return text, ast.parse(text, path.name)
     except OSError as error:
-        raise JobError(f"cannot read the scorer {path}: {error.strerror}") from None
+        raise JobError(f"cannot read {path}: {error.strerror}") from None
     except (SyntaxError, ValueError) as error:
         raise JobError(f"{path} is not valid Python: {error}") from None
 
