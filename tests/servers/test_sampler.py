@@ -21,6 +21,7 @@ N = 20_000
         ({"distribution": Distribution(temperature=0.5)}, P**2),
         ({"distribution": Distribution(temperature=0)}, [0, 1, 0, 0]),
         ({"distribution": Distribution(repetition_penalty=2)}, [0.25, 0.36, 0.05, 0.1]),
+        ({"distribution": Distribution(allowed_token_ids=(0, 3))}, [0.25, 0, 0, 0.1]),
         ({"min_tokens": 1}, [0, 0.6, 0.05, 0.1]),
     ],
 )
@@ -45,3 +46,8 @@ def test_top_k_by_groups_equals_torchs(k, size):
     values, indices = top_k(logits, k)
     assert torch.equal(values, logits.topk(k).values)
     assert torch.equal(indices, logits.topk(k).indices)
+
+
+def test_a_list_that_is_longer_than_the_vocabulary_has_all_of_it():
+    [pick] = pick_tokens(P.log()[None], [0], [Sequence([1], 1, None, num_top_logprobs=99)], [0])
+    assert list(pick.others) == [1, 0, 3, 2]
