@@ -249,4 +249,4 @@ async def test_a_real_model_ends_at_its_eos_and_agrees_with_a_forward_pass(serve
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     tokens = [*tokenizer.encode(text), tokenizer.eos_token_id]
     logprobs = reference(prompt + tokens)[len(prompt) - 1 :]
-    assert logprob == pytest.approx(sum(logprobs[i, t] for i, t in enumerate(tokens)), abs=0.3)
+    assert logprob == pytest.approx(logprobs[range(len(tokens)), tokens].sum().item(), abs=0.3)
