@@ -14,6 +14,6 @@ def find_stop(text: str, stops: Iterable[str], num_old_chars: int) -> Stop | Non
     found = [
         Stop(start, start + len(stop))
         for stop in stops
-        if (start := text.find(stop, max(0, num_old_chars - len(stop) + 1))) >= 0
+        if stop in text and (start := text.find(stop, max(0, num_old_chars - len(stop) + 1))) >= 0
     ]
-    return min(found, key=lambda stop: stop.end, default=None)
+    return min(found, key=lambda stop: stop.end) if found else None

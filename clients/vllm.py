@@ -61,7 +61,7 @@ class VllmClient:
         """`sampling.n` samples for each prompt. Only the first four stop strings are sent."""
         n = sampling.n if sampling.temperature >= _MIN_TEMPERATURE else 1
         fields = _sampling_fields(sampling)
-        choices = await self._complete(Completion[Sampled], prompts, n=n, **fields)
+        choices = await self.complete(Completion[Sampled], prompts, n=n, **fields)
         samples = [self._to_sample(choice, sampling.max_tokens) for choice in choices]
         return [samples[i : i + n] * (sampling.n // n) for i in range(0, len(samples), n)]
 
@@ -76,7 +76,7 @@ class VllmClient:
                     yield choice
 
     async def read(self, prompts: Sequence[Prompt], readout: Readout) -> list[Reading]:
-        choices = await self._complete(
+        choices = await self.complete(
             Completion[Read],
             prompts,
             n=1,
@@ -101,7 +101,7 @@ class VllmClient:
         body = wire.DetokenizeRequest(list(token_ids), self.model)
         return (await self.transport.call("/detokenize", body, wire.Detokenized)).prompt
 
-    async def _complete(
+    async def complete(
         self, reply_type: type[Completion[C]], prompts: Sequence[Prompt], n: int, **fields: Any
     ) -> list[C]:
         listed: list[Any] = list(prompts)  # tuples of ids encode as arrays
@@ -115,16 +115,16 @@ class VllmClient:
             self.usage.generated_tokens += reply.usage.completion_tokens
         choices = sorted(reply.choices, key=lambda choice: choice.index)
         if [choice.index for choice in choices] != list(range(len(prompts) * n)):
-            raise self._bad(f"{len(choices)} choices where {len(prompts) * n} were asked for")
+            raise self.bad_reply(f"{len(choices)} choices where {len(prompts) * n} were asked for")
         return choices
 
     def _to_sample(self, choice: Sampled, max_tokens: int) -> Sample:
         ids, logprobs = choice.token_ids, choice.logprobs
         if not ids or logprobs is None:
-            raise self._bad("no token ids or no log-probabilities")
+            raise self.bad_reply("no token ids or no log-probabilities")
         if not len(ids) == len(logprobs.tokens) == len(logprobs.token_logprobs) <= max_tokens:
-            raise self._bad("the wrong number of tokens or log-probabilities")
-        self._check(logprobs.token_logprobs)
+            raise self.bad_reply("the wrong number of tokens or log-probabilities")
+        self.check_logprobs(logprobs.token_logprobs)
         if isinstance(choice.stop_reason, str):
             return Sample(choice.text + choice.stop_reason, ids, logprobs.token_logprobs, "stop")
         finish: Literal["eos", "length"] = "eos" if choice.finish_reason == "stop" else "length"
@@ -138,18 +138,18 @@ class VllmClient:
     def _to_reading(self, choice: Read, keys: list[str]) -> Reading:
         num_prompt_tokens = choice.num_prompt_tokens
         if not (choice.logprobs and choice.logprobs.top_logprobs and num_prompt_tokens):
-            raise self._bad("no token ids or no log-probabilities")
+            raise self.bad_reply("no token ids or no log-probabilities")
         try:
             logprobs = list(map(choice.logprobs.top_logprobs[0].__getitem__, keys))
         except KeyError:
-            raise self._bad("no values for `logprob_token_ids`, which a judge needs") from None
-        self._check(logprobs)
+            raise self.bad_reply("no values for `logprob_token_ids`, which a judge needs") from None
+        self.check_logprobs(logprobs)
         return Reading(logprobs, num_prompt_tokens)
 
-    def _check(self, logprobs: list[float]) -> None:
+    def check_logprobs(self, logprobs: list[float]) -> None:
         for value in (min(logprobs), max(logprobs)):  # JSON has no NaN
             if not wire.LOGPROB_FLOOR < value <= wire.LOGPROB_CEILING:
-                raise self._bad(f"{value} as a log-probability")
+                raise self.bad_reply(f"{value} as a log-probability")
 
-    def _bad(self, what: str) -> BadReply:
+    def bad_reply(self, what: str) -> BadReply:
         return BadReply(f"{self.transport.url} sent {what}")

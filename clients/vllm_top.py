@@ -17,7 +17,7 @@ async def read_top_tokens(
     client: VllmClient, prompts: Sequence[Prompt], query: TopTokens
 ) -> list[Reading]:
     """A reading has fewer tokens than were asked for only if they are the whole vocabulary."""
-    choices = await client._complete(
+    choices = await client.complete(
         Completion[Read],
         prompts,
         n=1,
@@ -33,7 +33,7 @@ async def read_top_tokens(
 async def is_eos(client: VllmClient, token_id: int) -> bool:
     """No route lists a model's EOS tokens, so the server is made to write this one."""
     prompt, _ = trivial_request(is_dialogue=False)
-    [choice] = await client._complete(
+    [choice] = await client.complete(
         Completion[Sampled],
         [prompt],
         n=1,
@@ -42,28 +42,30 @@ async def is_eos(client: VllmClient, token_id: int) -> bool:
         allowed_token_ids=(token_id,),
     )
     if choice.token_ids != [token_id]:
-        raise client._bad("a token that `allowed_token_ids` does not allow")
+        raise client.bad_reply("a token that `allowed_token_ids` does not allow")
     return choice.finish_reason == "stop"
 
 
 def _to_reading(client: VllmClient, choice: Read, count: int) -> Reading:
     num_prompt_tokens = choice.num_prompt_tokens
     if not (choice.logprobs and any(choice.logprobs.top_logprobs[:1]) and num_prompt_tokens):
-        raise client._bad("no token ids or no top log-probabilities")
+        raise client.bad_reply("no token ids or no top log-probabilities")
     # The token that was written is listed too, and after a tie it may be one too many.
     top = sorted(choice.logprobs.top_logprobs[0].items(), key=itemgetter(1), reverse=True)
     if top[-1][1] <= wire.LOGPROB_FLOOR:
-        raise client._bad(
+        raise client.bad_reply(
             "corrupt top log-probabilities, as vLLM does while another client, such as a "
             "run with a question scorer, sends it `logprob_token_ids`"
         )
     logprobs = [logprob for _, logprob in top[:count]]
-    client._check(logprobs)
+    client.check_logprobs(logprobs)
     mass = sum(map(math.exp, logprobs))
     if mass > 1 + _MASS_ROUNDING or (len(top) < count and mass < 1 - _MASS_ROUNDING):
-        raise client._bad(f"{len(top)} of {count} top tokens, with a probability of {mass:.3g}")
+        raise client.bad_reply(
+            f"{len(top)} of {count} top tokens, with a probability of {mass:.3g}"
+        )
     try:
         token_ids = tuple([int(key[len(_KEY_PREFIX) :]) for key, _ in top[:count]])
     except ValueError:
-        raise client._bad("top tokens by their text, and not by id") from None
+        raise client.bad_reply("top tokens by their text, and not by id") from None
     return Reading(logprobs, num_prompt_tokens, token_ids=token_ids)

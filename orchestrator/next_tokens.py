@@ -45,6 +45,8 @@ class NextTokens:
     ) -> list[list[Step]]:
         if not self._is_prepared:
             await self.prepare()
+        if not 1 <= count <= self.max_count:
+            raise JobError(f"{self._model.name} lists 1 to {self.max_count} tokens, not {count}")
         prompts = [(*stepper.prompt.token_ids, *parent.token_ids) for parent in parents]
         readings = await stepper.ticket.read(self._model, prompts, TopTokens(count))
         runs: set[Run] = set()

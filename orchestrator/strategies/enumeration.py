@@ -54,7 +54,8 @@ class _Enumeration:
 
     async def expand(self, batch: list[Rest]) -> None:
         groups: dict[int, list[Rest]] = defaultdict(list)
-        for rest in batch:
+        # The large group of short lists goes first, or a server spends a step on a few long ones.
+        for rest in sorted(batch, key=self._list_size):
             groups[self._list_size(rest)].append(rest)
         replies = await gather(
             self._context.next_tokens([rest.node for rest in group], count)

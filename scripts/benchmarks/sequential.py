@@ -2,6 +2,7 @@
 
 import copy
 import heapq
+import inspect
 import math
 import time
 from dataclasses import dataclass
@@ -43,6 +44,8 @@ class Sequential:
     def __init__(self, name: str, dtype: str, stops: list[str], max_tokens: int) -> None:
         self._model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         self._tokenizer = AutoTokenizer.from_pretrained(name)
+        parameters = inspect.signature(self._model.forward).parameters
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         self._stops = stops
         self._max_tokens = max_tokens
 
@@ -78,8 +81,10 @@ class Sequential:
         if cache is not None:  # a layer replaces its tensors as it grows, so they need no copy
             cache = copy.copy(cache)
             cache.layers = [copy.copy(layer) for layer in cache.layers]
-        output = self._model(torch.tensor([token_ids]), past_key_values=cache, logits_to_keep=1)
-        return output.past_key_values, output.logits[0, -1].float().log_softmax(-1)
+        output = self._model(
+            torch.tensor([token_ids]), logits_to_keep=1, **{self._cache_name: cache}
+        )
+        return output[self._cache_name], output.logits[0, -1].float().log_softmax(-1)
 
     def _completion(self, token_ids: tuple[int, ...]) -> str | None:
         is_eos = token_ids[-1] == self._tokenizer.eos_token_id

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from loomwork.clients.connect import connect
+from loomwork.clients.errors import JobError
 from loomwork.clients.http import Transport, open_session
 from loomwork.clients.pool import Patience
 from loomwork.clients.requests import Reading
@@ -65,3 +66,8 @@ async def test_a_text_that_holds_the_separator_spoils_no_other(model):
     texts = ["a", f"b {vocabulary._SEPARATOR} c", "d"]
     await known.learn([tuple(_encode(text)) for text in texts])
     assert list(known.texts.values()) == [f" {text}" for text in texts]
+
+
+async def test_a_longer_list_than_the_server_allows_is_refused(model):
+    with pytest.raises(JobError, match="1 to 20 tokens"):
+        await NextTokens(GeneratorSettings(), model).after(None, [], 21)
