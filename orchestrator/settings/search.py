@@ -14,7 +14,8 @@ from loomwork.orchestrator.settings.section import Count, Text
 STEPWISE = ("shuttle", "weave", "beam", "particle", "mcts")
 BUILT_IN = (*STEPWISE, "best_of_n", "enumerate", "propose", "score")
 
-_WEAVES_OWN = {"round_budget", "beam_width", "max_lookahead", "temperature", "backup", "redraw"}
+_WEAVES_OWN = {"n_expand", "round_budget", "beam_width", "max_lookahead"}
+_WEAVES_OWN |= {"temperature", "backup", "redraw"}
 _WIDTH = 8  # responses' worth of nodes for each result
 _DELIMITED_STEP_TOKENS = 32  # a guess, since `step_tokens` is then only a limit
 
@@ -94,7 +95,7 @@ class SearchSettings(EnumerateSettings):
             raise ValueError('vote needs strategy = "best_of_n"')
         if self.answer_pattern and not self.vote and not self.is_own:
             raise ValueError('answer_pattern needs vote = "majority" or "weighted"')
-        if self.target is not None and (self.vote or self.strategy in BUILT_IN[-3:]):
+        if self.target is not None and (self.vote or self.strategy in ("enumerate", "propose", "score")):
             raise ValueError(f"{'a vote' if self.vote else self.strategy} cannot stop at a target")
         if self.strategy == "particle" and not self.temperature:
             raise ValueError('particle needs a temperature above 0; "beam" is the greedy search')
