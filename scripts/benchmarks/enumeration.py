@@ -32,7 +32,7 @@ LISTS = [
     "Things you might find in a magic closet: a wand, an invisibility cloak,",
 ]
 # Rows, results and rounds. Nearly all of the time is the baseline's.
-CASES = [(1, 100, 3), (3, 100, 2), (1, 1000, 1)]
+CASES = [(1, 100, 3), (3, 100, 1), (1, 1000, 1)]
 # The baseline has no limits, so these must not bind.
 LIMITS = {"min_probability": 1e-7, "frontier": 16384}
 

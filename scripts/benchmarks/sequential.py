@@ -6,6 +6,7 @@ import inspect
 import math
 import time
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 import torch
@@ -74,7 +75,7 @@ class Sequential:
             start = time.perf_counter()
             self._forward([token_id], cache)
             times.append(time.perf_counter() - start)
-        return min(times)
+        return median(times)
 
     @torch.inference_mode()
     def _forward(self, token_ids: list[int], cache: Any = None) -> tuple[Any, torch.Tensor]:
