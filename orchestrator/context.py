@@ -122,10 +122,10 @@ class Context:
         size = node.num_tokens / node.depth if node.num_tokens else stepper.step_tokens
         return 0 if node.has_ended else math.ceil((stepper.max_tokens - node.num_tokens) / size)
 
-    @property
-    def max_next_tokens(self) -> int:
+    async def max_next_tokens(self) -> int:
         """The highest `count` that the generator's servers allow in `next_tokens`."""
         assert self._next_tokens
+        await self._next_tokens.prepare()
         return self._next_tokens.max_count
 
     async def next_tokens(self, parents: Sequence[Node], count: int = 20) -> list[list[Step]]:

@@ -27,6 +27,8 @@ class NextTokens:
 
     async def prepare(self) -> None:
         """Raises JobError if the model's servers cannot list them. `after` calls it if need be."""
+        if self._is_prepared:
+            return
         if (dialect := self._model.abilities.dialect) != "vllm":
             raise JobError(
                 f"enumerate needs vLLM or the local process, but the server of "
@@ -43,8 +45,7 @@ class NextTokens:
     async def after(
         self, stepper: Stepper, parents: Sequence[Node], count: int
     ) -> list[list[Step]]:
-        if not self._is_prepared:
-            await self.prepare()
+        await self.prepare()
         if not 1 <= count <= self.max_count:
             raise JobError(f"{self._model.name} lists 1 to {self.max_count} tokens, not {count}")
         prompts = [(*stepper.prompt.token_ids, *parent.token_ids) for parent in parents]

@@ -55,7 +55,8 @@ class Scoring:
         """Successive halving: each stage is for a smaller share of the nodes and their rivals."""
         keep, stages = max(keep, _MIN_FINALISTS), self._stages(nodes[0].depth)
         if len(stages) == 1:
-            return await self.score(scene, place, nodes, texts)
+            await self.score(scene, place, nodes, texts)
+            return
         running = dict(zip(nodes, texts, strict=True))
         answers: dict[Node, dict[_Part, Score]] = {node: {} for node in nodes}
         field = [*rivals, *nodes]

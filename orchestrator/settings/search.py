@@ -16,6 +16,7 @@ BUILT_IN = (*STEPWISE, "best_of_n", "enumerate", "propose", "score")
 
 _WEAVES_OWN = {"n_expand", "round_budget", "beam_width", "max_lookahead"}
 _WEAVES_OWN |= {"temperature", "backup", "redraw"}
+_NO_TARGET = ("enumerate", "propose", "score")
 _WIDTH = 8  # responses' worth of nodes for each result
 _DELIMITED_STEP_TOKENS = 32  # a guess, since `step_tokens` is then only a limit
 
@@ -50,7 +51,7 @@ class SearchSettings(EnumerateSettings):
     complete: bool = True
     target: float | None = None
     diversity: Share = 0.5
-    screen: bool = False
+    screen: bool | None = None  # unset: only for shuttle
     # Searches in steps
     subtrees: Count = 0
     n_expand: Count = 4
@@ -95,7 +96,7 @@ class SearchSettings(EnumerateSettings):
             raise ValueError('vote needs strategy = "best_of_n"')
         if self.answer_pattern and not self.vote and not self.is_own:
             raise ValueError('answer_pattern needs vote = "majority" or "weighted"')
-        if self.target is not None and (self.vote or self.strategy in ("enumerate", "propose", "score")):
+        if self.target is not None and (self.vote or self.strategy in _NO_TARGET):
             raise ValueError(f"{'a vote' if self.vote else self.strategy} cannot stop at a target")
         if self.strategy == "particle" and not self.temperature:
             raise ValueError('particle needs a temperature above 0; "beam" is the greedy search')
@@ -142,7 +143,8 @@ class SearchSettings(EnumerateSettings):
             raise ValueError(f"search.{larger} is above search.budget ({budget})")
         sizes = {"subtrees": subtrees, "beam_width": beam_width, "round_budget": round_budget}
         sizes |= {"particles": particles, "candidates": candidates, "budget": budget}
-        return self.model_copy(update=sizes)
+        screen = strategy == "shuttle" if self.screen is None else self.screen
+        return self.model_copy(update=sizes | {"screen": screen})
 
     def _need_of_scorer(self) -> str | None:
         if self.strategy in (*STEPWISE, "score"):

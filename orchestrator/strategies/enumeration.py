@@ -28,7 +28,7 @@ _GROUP = 64
 
 
 async def enumerate_completions(context: Context) -> list[Node]:
-    search = _Enumeration(context)
+    search = _Enumeration(context, await context.max_next_tokens())
     batch = [Rest(0.0, (), 1.0, context.root)]
     while batch:
         await search.expand(batch)
@@ -42,12 +42,11 @@ async def enumerate_completions(context: Context) -> list[Node]:
 
 
 class _Enumeration:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, max_count: int) -> None:
         self._context = context
         self._settings = settings = context.settings
-        self._sizes = [size for size in LIST_SIZES if size < context.max_next_tokens]
-        self._sizes.append(context.max_next_tokens)
-        self._frontier = Frontier(settings.frontier, settings.min_probability, self._sizes[-1])
+        self._sizes = [size for size in LIST_SIZES if size <= max_count]
+        self._frontier = Frontier(settings.frontier, settings.min_probability, max_count)
         self._nodes: dict[str, Node] = {}  # of each text's likeliest path
         self._logprobs: dict[str, list[float]] = defaultdict(list)  # of all its paths
         self._empty_mass = 0.0

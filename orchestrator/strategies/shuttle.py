@@ -1,4 +1,8 @@
-"""Shuttle."""
+"""Shuttle: spend a row's budget at the steps that turn out to be hard.
+
+It is a stack search, as in sequential decoding. Nodes of different depths are compared after
+taking off what a good step gains, and that bar is learnt from the row's own steps.
+"""
 
 import bisect
 import math
@@ -8,78 +12,131 @@ from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.strategies.subtrees import Rounds, in_subtrees
 from loomwork.orchestrator.tree import Node
 
+_MAX_STEPS_BACK = 2
+_MIN_WIDTH = 2  # a budget too small for it steers only the opening, since one child is no choice
+_WAVES = 3  # in which the children that a good step should take are asked for
+# In standard deviations of the gains: what a node is credited for each step of its depth, and what
+# it loses by having had a step's even share of the budget in children.
+_DEPTH_CREDIT = 0.1
+_FATIGUE = 0.5
+
 
 async def shuttle(context: Context) -> list[Node]:
     return await in_subtrees(context, _rounds)
 
 
-async def _rounds(context: Context, left: int) -> Rounds:
-    o = dict(c=2.0, bonus=0.1, div=3, back=2, front=0.0, cap=1) | context.settings.options
-    target = math.inf if context.settings.target is None else context.settings.target
-    val = lambda n: min(n.value, target)
-    L, ds, tries, s1, s2, nf = [[context.root]], [], Counter(), 0.0, 0.0, 0
-    w = left / context.steps_left(context.root)
-    while left:
-        deep, top = len(L) - 1, L[-1]
-        leader = max(top, key=lambda n: n.value)
-        more = context.steps_left(leader)
-        d = max(deep, 1)
-        frac = 1 / sum((j / d) ** -o["front"] for j in range(d, deep + more + 1))
-        k = max(1, left * frac)
-        share = (left + len(top) * (deep > 0)) * frac
-        known = len(ds) >= k and ds[0] < ds[-1]
-        tau = ds[-math.ceil(len(ds) / k)] if ds else 0
-        if tau == -math.inf:
-            tau = ds[len(ds) - nf] if nf else 0
-        sd = math.sqrt(max(0, s2 / nf - (s1 / nf) ** 2)) if nf else 0
-        cand = [
-            n
-            for l in L[max(1, deep - o["back"]) :]
-            for n in l
-            if not n.is_screened_out and context.steps_left(n) <= left
-        ]
-        held = any(n.value >= target for n in cand)
-        if held:
-            tau = 0
-        U = lambda n: (
-            val(n) - (tau - o["bonus"] * sd) * n.depth - sd * tries[n] / (o["c"] * w),
-            n.depth,
-            n.value,
-        )
-        if not deep:
-            best, n = context.root, (1 if target < math.inf else share)
-        elif leader.value >= target or not cand:
-            best, n = leader, 1
-        elif held:
-            best = max(cand, key=U)
-            n = tries[best] / o["div"]
-        elif (not known or deep == 1) and len(top) < share and left > more:
-            best = max(L[deep - 1], key=U)
-            n = share - len(top) if target == math.inf else len(top) / o["div"]
-            if deep > 1:
-                n = min(n, max(1, k / o["div"]))
-        else:
-            best = max(cand, key=U)
-            n = (
-                len(ds) / (len(ds) - bisect.bisect_left(ds, tau)) / o["div"]
-                if known
-                else k / o["div"]
-            )
-        if best.has_ended:
+async def _rounds(context: Context, budget: int) -> Rounds:
+    search = _Search(context, budget)
+    while search.budget:
+        parent, wanted = search.choose()
+        if not (steps_to_go := search.steps_to_go(parent)):
+            yield [parent]
             return
-        if best.depth == deep:
-            L.append([])
-        n = max(1, min(round(n), left - (context.steps_left(best) - 1)))
-        left -= n
-        tries[best] += n
-        children = await context.generate(best, n)
-        await context.score(children, keep=1, rivals=L[best.depth + 1])
-        L[best.depth + 1] += children
-        for ch in children if best.depth else ():
-            x = val(ch) - val(best)
-            bisect.insort(ds, x)
-            if x > -math.inf:
-                s1 += x
-                s2 += x * x
-                nf += 1
-        yield [n for n in L[-1] if not n.is_screened_out]
+        await search.expand(parent, max(1, min(round(wanted), search.budget - steps_to_go + 1)))
+        yield search.levels[-1]
+
+
+class Gains:
+    """What steps have added to their parents' scores. One that was screened out ranks last."""
+
+    def __init__(self) -> None:
+        self._known: list[float] = []
+        self._count = 0
+        self._sum = self._sum_of_squares = 0.0
+
+    def add(self, gain: float) -> None:
+        self._count += 1
+        if math.isfinite(gain):
+            bisect.insort(self._known, gain)
+            self._sum += gain
+            self._sum_of_squares += gain * gain
+
+    def can_judge(self, tries: float) -> bool:
+        """Whether there are enough to tell the best of so many, and some are better than others."""
+        if self._count < tries or not self._known:
+            return False
+        return self._known[0] < self._known[-1] or len(self._known) < self._count
+
+    def bar(self, tries: float) -> float:
+        """The gain that one step in `tries` reaches."""
+        rank = min(math.ceil(self._count / tries), len(self._known))
+        return self._known[-rank] if rank else 0.0
+
+    def tries_for(self, bar: float) -> float:
+        """Fewer than the bar was set for, where many steps tie at it."""
+        return self._count / (len(self._known) - bisect.bisect_left(self._known, bar))
+
+    @property
+    def deviation(self) -> float:
+        n = len(self._known) or 1
+        return math.sqrt(max(0, self._sum_of_squares / n - (self._sum / n) ** 2))
+
+
+class _Search:
+    def __init__(self, context: Context, budget: int) -> None:
+        self.budget = budget
+        self.levels = [[context.root]]  # by depth
+        self._context = context
+        self._max_depth = max(1, budget // _MIN_WIDTH)
+        self._width = budget / self.steps_to_go(context.root)
+        self._target = math.inf if context.settings.target is None else context.settings.target
+        self._keep = math.ceil(context.settings.results / context.settings.subtrees)
+        self._gains = Gains()  # but not those of first steps, since the root has no score
+        self._tries: Counter[Node] = Counter()
+
+    def steps_to_go(self, node: Node) -> int:
+        return min(self._context.steps_left(node), self._max_depth - node.depth)
+
+    def choose(self) -> tuple[Node, float]:
+        """The node to expand, and by about how many children. One with no steps to go is final."""
+        levels, gains, has_target = self.levels, self._gains, self._target < math.inf
+        leader = max(levels[-1], key=lambda node: node.value)
+        if not leader.parent:
+            return leader, 1 if has_target else self._width
+        recent = [
+            node
+            for level in levels[max(1, leader.depth - _MAX_STEPS_BACK) :]
+            for node in level
+            if not node.is_screened_out and self.steps_to_go(node) <= self.budget
+        ]
+        if leader.value >= self._target or not recent:
+            return leader, 1
+        if any(node.value >= self._target for node in recent):  # a step need only hold that score
+            best = self._most_promising(recent, bar=0)
+            return best, self._tries[best] / _WAVES
+
+        num_levels, num_made = self.steps_to_go(leader.parent), len(levels[-1])
+        tries = max(1, self.budget / num_levels)
+        bar, is_known = gains.bar(tries), gains.can_judge(tries)
+        missing = (self.budget + num_made) / num_levels - num_made  # of this level's even share
+        if missing > 0 and self.budget >= num_levels and not (is_known and leader.depth > 1):
+            wanted = num_made / _WAVES if has_target else missing
+            best = self._most_promising(levels[-2], bar)
+            return best, min(wanted, tries / _WAVES) if best.parent else wanted
+        wanted = gains.tries_for(bar) if is_known else tries
+        return self._most_promising(recent, bar), wanted / _WAVES
+
+    async def expand(self, parent: Node, n: int) -> None:
+        self.budget -= n
+        self._tries[parent] += n
+        children = await self._context.generate(parent, n)
+        if parent.depth + 1 == len(self.levels):
+            self.levels.append([])
+        level = self.levels[parent.depth + 1]
+        await self._context.score(children, keep=self._keep, rivals=level)
+        level += children
+        for child in children if parent.parent else ():
+            self._gains.add(self._worth(child) - self._worth(parent))
+
+    def _most_promising(self, nodes: list[Node], bar: float) -> Node:
+        deviation = self._gains.deviation
+        per_step, per_try = bar - _DEPTH_CREDIT * deviation, _FATIGUE * deviation / self._width
+
+        def promise(node: Node) -> tuple[float, int, float]:
+            charges = per_step * node.depth + per_try * self._tries[node]
+            return self._worth(node) - charges, node.depth, node.value
+
+        return max(nodes, key=promise)
+
+    def _worth(self, node: Node) -> float:
+        return min(node.value, self._target)

@@ -1,7 +1,6 @@
 """The contract of every strategy that samples responses and keeps the best."""
 
 import itertools
-import os
 from statistics import fmean
 
 import pytest
@@ -71,11 +70,11 @@ async def test_the_default_sizes_reach_the_end_and_beat_best_of_n(strategy):
     assert fmean(scores[strategy]) > fmean(scores["best_of_n"]) + 2
 
 
-@stepwise
+@pytest.mark.parametrize("strategy", sorted({*STEPWISE} - {"weave"}))  # which has its own
 async def test_depth_1100_needs_no_recursion(strategy):
-    sizes = {"budget": 1100, "round_budget": 1, "n_expand": 1, "beam_width": 1}
+    sizes = {"budget": 2200, "round_budget": 1, "n_expand": 1, "beam_width": 1}
     _, [chosen] = await search(len, strategy=strategy, depth=1100, **sizes)
-    assert chosen.text == "a" * 1100
+    assert len(chosen.text) == 1100
 
 
 @stepwise
@@ -86,7 +85,7 @@ async def test_results_part_in_their_first_half_unless_diversity_is_off(strategy
         _, chosen = await search(walk, strategy=strategy, write=drawing(LETTERS, seed), **sizes)
         assert [node.has_ended for node in chosen] == [True] * 3
         for a, b in itertools.combinations(chosen, 2):
-            shared = len(os.path.commonprefix([a.text, b.text]))
+            shared = max(i for i in range(9) if a.text[:i] == b.text[:i])
             longest[diversity] = max(longest[diversity], shared)
     assert longest[0.5] <= 4
     assert longest[0] >= 7

@@ -17,7 +17,7 @@ from loomwork.orchestrator.tree import Score, Step
 
 
 class ToyWriter:
-    """A response is its path, one letter for each step, unless `write(parent, i)` says otherwise."""
+    """A response is its path, a letter for each step, unless `write(parent, i)` says otherwise."""
 
     step_tokens = 1
     prompt = RowPrompt("", "", ())

@@ -65,7 +65,7 @@ class Replies:
 
 
 class Run:
-    """`computed` is what a server with a prefix cache works on, and `billed` all that it is sent."""
+    """`computed` is what a server with a prefix cache works on, and `billed` all it is sent."""
 
     def __init__(self) -> None:
         self.num_draws: Counter[tuple[int, ...]] = Counter()
@@ -86,6 +86,7 @@ class Recorder:
         self._answer_ids = list(itertools.chain(*answer_ids(JUDGE).values()))
         connector = aiohttp.TCPConnector(limit=0, limit_per_host=384, keepalive_timeout=4)
         self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+        self._express = aiohttp.ClientSession()  # for what must not wait behind the models' work
 
     async def handle(self, request: web.Request) -> web.Response:
         name, path = request.match_info["run"], "/" + request.match_info["path"]
@@ -103,14 +104,14 @@ class Recorder:
         elif path == "/v1/completions" and body.get("min_tokens"):
             choices = await self._generate(run, body)
         else:
-            async with self._session.post(self._urls[body["model"]] + path, json=body) as response:
+            async with self._express.post(self._urls[body["model"]] + path, json=body) as response:
                 return web.json_response(await response.json(), status=response.status)
         return web.json_response({"choices": [c | {"index": i} for i, c in enumerate(choices)]})
 
     async def _cards(self) -> list[dict]:
         cards = []
         for url in set(self._urls.values()):
-            async with self._session.get(f"{url}/v1/models") as response:
+            async with self._express.get(f"{url}/v1/models") as response:
                 cards += [
                     card | {"max_in_flight": 4096} for card in (await response.json())["data"]
                 ]

@@ -45,7 +45,6 @@ PROMPTS = {
 class Task:
     scorer: dict[str, Any]
     span: tuple[float, float]  # of its scores, for peers that want them between 0 and 1
-    target: float  # a score at which a user would be content
     quality: str
 
 
@@ -53,19 +52,16 @@ TASKS = {
     "rubric": Task(
         {"model": JUDGE, "questions": list(QUESTIONS), "template": QUESTION_TEMPLATE},
         span=(-2.5, 1.0),
-        target=0.0,
         quality="The referee's mean probability of yes",
     ),
     "reward": Task(
         {"kind": "reward", "model": REWARD_MODEL, "label": 1, "template": "{prompt}{response}"},
         span=(-9.5, 9.5),
-        target=8.5,
         quality="The reward: log-odds of positive",
     ),
     "constraint": Task(
         {"kind": "python", "function": f"{Path(__file__).with_name('plain_words.py')}:long_words"},
         span=(-8.0, 0.0),
-        target=0.0,
         quality="The share that passes",
     ),
 }
