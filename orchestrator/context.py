@@ -1,8 +1,10 @@
 """What a strategy sees of a run: one row's tree, and the means to grow and score it."""
 
+import bisect
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from loomwork.clients.errors import RowError
@@ -16,6 +18,8 @@ from loomwork.orchestrator.scorers import Scorer
 from loomwork.orchestrator.scoring import Scoring
 from loomwork.orchestrator.settings.search import SearchSettings
 from loomwork.orchestrator.tree import Node, Step
+
+_ID = attrgetter("id")
 
 
 class Context:
@@ -79,7 +83,7 @@ class Context:
             parent.add_child(first_id + i, hashing.digest(place, i), step)
             for i, step in enumerate(steps)
         ]
-        self.nodes += children
+        self._register(children)
         self.num_spent += len(children)
         self.usage.generated_tokens += sum([step.num_tokens for step in steps])
         self.usage.prompt_tokens += stepper.prompt.num_tokens + parent.num_tokens
@@ -119,7 +123,7 @@ class Context:
     def steps_left(self, node: Node) -> int:
         """How many more would reach `max_tokens`, at the length that its steps have had."""
         stepper = self._scenes[node.start].stepper
-        size = node.num_tokens / node.depth if node.num_tokens else stepper.step_tokens
+        size = node.num_tokens / node.depth if node.num_tokens else stepper.usual_step_tokens
         return 0 if node.has_ended else math.ceil((stepper.max_tokens - node.num_tokens) / size)
 
     async def max_next_tokens(self) -> int:
@@ -151,15 +155,16 @@ class Context:
 
     def attach(self, parent: Node, step: Step) -> Node:
         """Give `parent` a child that costs nothing, since its step is known."""
-        self.nodes.append(parent.add_child(self._claim_ids(1), self._claim_place(parent.key), step))
-        return self.nodes[-1]
+        child = parent.add_child(self._claim_ids(1), self._claim_place(parent.key), step)
+        self._register([child])
+        return child
 
     async def begin(self, origin: Node, **columns: str) -> Node:
         """The empty start of the generator's response to the row, with these columns added."""
         key, node_id = self._claim_place(origin.key), self._claim_ids(1)
         scene = self._scenes[node_id] = await self._open_scene({**self.row, **columns})
         node = Node(node_id, key, None, scene.first_step, start=node_id, origin=origin)
-        self.nodes.append(node)
+        self._register([node])
         for each in (origin, node) if origin.parent and not origin.score else (node,):
             await self.emit("node", **records.describe_node(each))
         return node
@@ -194,6 +199,13 @@ class Context:
             self._progress.latest_best = text
             if node.score:
                 await self.emit("best", node=node.id, score=node.value, text=text)
+
+    def _register(self, nodes: list[Node]) -> None:
+        """Lists are kept in the order of ids, so that they do not show which reply came first."""
+        place = bisect.bisect(self.nodes, nodes[0].id, key=_ID)
+        self.nodes[place:place] = nodes
+        if place + len(nodes) < len(self.nodes) and nodes[0].parent:
+            nodes[0].parent.children.sort(key=_ID)
 
     def _claim_place(self, subject: bytes) -> bytes:
         self._num_places[subject] += 1

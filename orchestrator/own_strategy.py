@@ -1,8 +1,11 @@
 """Loads a user's strategy from a file, and keeps its faults to the row that they happen in."""
 
+import importlib
 import inspect
 import sys
 import traceback
+from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
 
 import msgspec
@@ -14,13 +17,16 @@ from loomwork.orchestrator.source import Source
 from loomwork.orchestrator.strategies import Strategy
 from loomwork.orchestrator.tree import Node
 
+# What earlier strategies have put within reach of `import`.
+_folders: list[Path] = []
+_neighbours: set[str] = set()
+
 
 def load_strategy(source: Source) -> Strategy:
     file, name = source.file, source.name
     module = ModuleType(f"loomwork_strategy_{source.hash}")
     module.__file__, sys.modules[module.__name__] = str(file), module
-    if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))  # last, so that its neighbours shadow nothing
+    _offer_neighbours(source)
     try:
         exec(compile(source.texts[file.name], file, "exec"), vars(module))
     except (Exception, SystemExit) as error:
@@ -50,6 +56,22 @@ def load_strategy(source: Source) -> Strategy:
         return list(dict.fromkeys(chosen))
 
     return strategy
+
+
+def _offer_neighbours(source: Source) -> None:
+    """In place of an earlier run's in this process, which may be stale or another folder's."""
+    for folder in _folders:
+        with suppress(ValueError):
+            sys.path.remove(str(folder))
+    _folders.clear()
+    if str(source.file.parent) not in sys.path:
+        _folders.append(source.file.parent)
+        sys.path.append(str(source.file.parent))  # last, so that its files shadow nothing
+    for name, module in list(sys.modules.items()):
+        if inspect.ismodule(module) and vars(module).get("__file__") in _neighbours:
+            del sys.modules[name]
+    _neighbours.update(str(source.file.parent / path) for path in list(source.texts)[1:])
+    importlib.invalidate_caches()
 
 
 def _raised(error: BaseException, source: Source) -> str:

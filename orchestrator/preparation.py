@@ -3,6 +3,7 @@
 from typing import Any
 
 from loomwork.clients.log import log
+from loomwork.clients.requests import Likelihood
 from loomwork.orchestrator.generator import prepare_writer
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.models import Models, as_served
@@ -59,6 +60,8 @@ async def _prepare_writers(job: Job, models: Models) -> tuple[Writer, Writer, di
     first = generator = await prepare_writer("generator", job.generator, job.input, job, model)
     resolved["generator"] = as_served(generator.settings, model)
     resolved["input"] = job.input.model_copy(update={"chat": generator.prompts.chat})
+    if job.search.strategy == "propose" and model.abilities.dialect == "vllm":
+        await model.check(Likelihood())  # for the candidates' perplexity
     if job.prompter:
         model = models.by_role["prompter"]
         first = await prepare_writer("prompter", job.prompter, job.prompter, job, model)

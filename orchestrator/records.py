@@ -67,8 +67,5 @@ def describe_tree(prompt: str, nodes: Sequence[Node], results: Sequence[Node]) -
     return {
         "prompt": prompt,
         "results": [node.id for node in results],
-        "nodes": [
-            describe_node(node) | {"state": node.state}
-            for node in sorted(nodes, key=lambda node: node.id)
-        ],
+        "nodes": [describe_node(node) | {"state": node.state} for node in nodes],
     }

@@ -67,8 +67,8 @@ class Searcher:
 
     async def _finish(self, context: Context, node: Node) -> Node:
         while self.job.search.complete and not node.has_ended:  # a server may cap a request
-            [node] = await context.expand(node, to_end=True)
-            node.state = "committed"
+            [rest] = await context.expand(node, to_end=True)
+            rest.state, rest.details, node = "committed", node.details, rest
         if self.scorers and (node.score is None or node.is_screened_out):
             await context.score([node])
         return node

@@ -42,7 +42,7 @@ class Stepper:
         self, settings: GeneratorSettings, model: Model, ticket: Ticket, prompt: RowPrompt
     ) -> None:
         self.prompt = prompt
-        self.step_tokens = settings.step_tokens
+        self.usual_step_tokens = settings.usual_step_tokens
         # A full context ends a response, as max_tokens does.
         self.max_tokens = min(settings.max_tokens, model.context_tokens - prompt.num_tokens)
         if self.max_tokens < 1:
@@ -63,7 +63,7 @@ class Stepper:
     def sampling(self, parent: Node, n: int, to_end: bool) -> Sampling:
         settings, tokens_left = self.settings, self.max_tokens - parent.num_tokens
         with_stop = not parent.step.ends_mid_character  # it would be found in the prompt
-        num_tokens = tokens_left if to_end else min(self.step_tokens, tokens_left)
+        num_tokens = tokens_left if to_end else min(settings.step_tokens, tokens_left)
         num_held = settings.min_tokens - parent.num_tokens
         sampling = sampling_for(settings, n, num_tokens, num_held, with_stop)
         if settings.step_delimiter and with_stop and not to_end:

@@ -1,11 +1,15 @@
 """Grows a response as text, for a server that has no tokenizer."""
 
+import math
+
 from loomwork.clients.errors import RowError
 from loomwork.clients.requests import REPLACEMENT, Sample, Sampling
 from loomwork.clients.stops import find_stop
 from loomwork.orchestrator.choices import sample_in_parts
 from loomwork.orchestrator.steps import Stepper
 from loomwork.orchestrator.tree import Finish, Node, Step
+
+_MAX_REFUSALS = 4
 
 
 class TextStepper(Stepper):
@@ -17,8 +21,13 @@ class TextStepper(Stepper):
         prompt, before = self.prompt.untokenized, parent.text
         assert prompt is not None
         sent = prompt + before if isinstance(prompt, str) else prompt
-        samples = await sample_in_parts(self.ticket, self.model, sent, sampling)
-        if not (samples := [sample for sample in samples if sample.finish != "refused"]):
+        # A search that asks for few at a time would otherwise lose its row to a chance refusal.
+        has_answered = parent.parent or parent.children
+        for _ in range(math.ceil(_MAX_REFUSALS / sampling.n) if has_answered else 1):
+            samples = await sample_in_parts(self.ticket, self.model, sent, sampling)
+            if samples := [sample for sample in samples if sample.finish != "refused"]:
+                break
+        else:
             raise RowError(f"{self.model.name} refused to answer, or a content filter stopped it")
         if not isinstance(prompt, str):  # a model that reasons may spend every token unseen
             samples = [sample for sample in samples if sample.text or sample.finish != "length"]

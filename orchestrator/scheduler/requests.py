@@ -86,7 +86,8 @@ class Merger:
         """The outcome is a reply, an error, or None for a request that nobody wants."""
         if request.key:
             del self._unread[request.key]
-            if isinstance(outcome, Reading):
+            # Lists of top tokens are large, and seldom asked for twice.
+            if isinstance(outcome, Reading) and not outcome.token_ids:
                 self._readings[request.key] = outcome
                 if len(self._readings) > _MAX_REMEMBERED_READINGS:
                     self._readings.popitem(last=False)

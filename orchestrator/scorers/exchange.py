@@ -42,7 +42,10 @@ class Exchanges:
         async def write(prompt: str, response: str) -> Draft[Tokens]:
             values = columns | {"prompt": prompt, "response": response}
             text = template.fill(await escape_all(self._tokenizer, values))
-            return _draft(await self._tokenizer.encode(text, True), len(text))
+            token_ids = await self._tokenizer.encode(text, True)
+            if token_ids[:1] == token_ids[1:2]:  # the template may have a BOS of its own
+                token_ids = await self._tokenizer.encode(text)
+            return _draft(token_ids, len(text))
 
         return await self._fit(write, case.prompt if "prompt" in template.names else "", responses)
 
@@ -76,7 +79,8 @@ class Exchanges:
 
     async def continuations(self, case: Case, responses: Sequence[str]) -> Fitted:
         """As one text. A token that spans the end of the prompt is the response's."""
-        tokenizer, gap = self._tokenizer, gap_before_response(case)
+        # A reply starts a paragraph, and a continuation goes straight on.
+        tokenizer, gap = self._tokenizer, "\n\n" if case.messages else ""
 
         async def encode(prompt: str, response: str = "") -> list[int]:
             return await tokenizer.encode(await tokenizer.escape(prompt + gap + response), True)
@@ -92,11 +96,6 @@ class Exchanges:
 
     async def _fit(self, write: _Write, prompt: str, responses: Sequence[str]) -> Fitted:
         return await gather(cut_to_fit(write, prompt, each, self._max_tokens) for each in responses)
-
-
-def gap_before_response(case: Case) -> str:
-    """In plain text, a reply starts a paragraph, and a continuation goes straight on."""
-    return "\n\n" if case.messages else ""
 
 
 def _messages(case: Case) -> Sequence[Message]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from operator import mul
 from typing import Self
 
@@ -40,6 +41,10 @@ class QuestionScorer:
         return [self._to_score(verdicts, is_cut) for verdicts, is_cut in answers]
 
     def split(self) -> Sequence[Scorer]:
+        return self._parts
+
+    @cached_property
+    def _parts(self) -> Sequence[Scorer]:
         if not self._is_mean or (n := len(self._signs)) == 1:
             return [self]
         return [QuestionScorer(self.settings, self._panel, slice(i, i + 1)) for i in range(n)]

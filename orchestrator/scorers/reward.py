@@ -12,7 +12,7 @@ from loomwork.orchestrator.access import resolve_chat
 from loomwork.orchestrator.logspace import logsumexp
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Case, Scorer, try_out
-from loomwork.orchestrator.scorers.exchange import Exchanges, Fitted, gap_before_response
+from loomwork.orchestrator.scorers.exchange import Exchanges, Fitted
 from loomwork.orchestrator.settings.exchange import RewardSettings
 from loomwork.orchestrator.templates import Template
 from loomwork.orchestrator.tree import Score
@@ -61,8 +61,11 @@ class RewardScorer:
     async def _write(self, case: Case, responses: Sequence[str]) -> Fitted:
         if self.settings.chat:
             return await self._exchanges.conversations(case, responses)
-        source = self.settings.template or f"{{prompt}}{gap_before_response(case)}{{response}}"
-        return await self._exchanges.templated(Template(source), case, responses)
+        if self.settings.template:
+            return await self._exchanges.templated(
+                Template(self.settings.template), case, responses
+            )
+        return await self._exchanges.continuations(case, responses)
 
     def _value(self, logits: list[float]) -> float:
         i = self._index

@@ -91,6 +91,11 @@ class GeneratorSettings(ModelSettings):
     min_tokens: int = Field(default=0, ge=0)
     stop: list[Text] = []
 
+    @property
+    def usual_step_tokens(self) -> int:
+        """With a delimiter it is a guess, since `step_tokens` is then only a limit."""
+        return min(self.step_tokens, 32) if self.step_delimiter else self.step_tokens
+
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
         if self.min_tokens > self.max_tokens:

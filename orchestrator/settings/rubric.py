@@ -8,7 +8,11 @@ from pathlib import Path
 from loomwork.orchestrator.settings.criterion import Criterion
 from loomwork.orchestrator.templates import Template
 
-_HEADING = re.compile(r"^==\[(.*)\]==[ \t]*$", re.MULTILINE)
+_HEADING = re.compile(r"^[^\S\n]*=+\[(.*)\]=+.*$", re.MULTILINE)
+_PRINCIPLE = re.compile(r"\[\s*principle\s*:.*", re.IGNORECASE)
+# MiniHF fills a body with str.format. Its doubled braces become fields that hold one brace.
+_BRACES = re.compile(r"(\{\{)|(\}\})|\{\w+\}")
+_BRACE_VALUES = {"(": "{", ")": "}"}
 _EXAMPLE = "==[Principle: name; Weight: 0.7; Answer: No]=="
 
 
@@ -23,21 +27,24 @@ def read_rubric(path: str) -> str:
 
 
 def parse_rubric(text: str) -> list[Criterion]:
-    before, *pieces = _HEADING.split(text)
+    before, *pieces = _HEADING.split(text.replace("\r\n", "\n"))
     sections = list(zip(pieces[::2], map(str.strip, pieces[1::2]), strict=True))
-    if before.strip() or not sections:
+    if stray := next(filter(None, map(_PRINCIPLE.search, [before, *pieces[1::2]])), None):
+        raise ValueError(f"the rubric's heading {stray[0]} must be a line such as {_EXAMPLE}")
+    has_preamble = sections and not re.search(r"principle\s*:", sections[0][0], re.IGNORECASE)
+    if not has_preamble and (before.strip() or not sections):  # or else it is a title
         raise ValueError("a rubric must begin with a heading, such as ==[PREAMBLE]==")
-    has_preamble = not re.search(r"principle\s*:", sections[0][0], re.IGNORECASE)
     preamble = sections.pop(0)[1] if has_preamble else ""
     if not sections:
         raise ValueError(f"the rubric has no section such as {_EXAMPLE}")
     criteria: dict[str, Criterion] = {}
     for number, (heading, body) in enumerate(sections, 1):
         name, weight, wants_yes = _parse_heading(heading)
-        if "response" not in (template := Template(body)).names:
+        template = Template(_BRACES.sub(lambda m: "{(}" if m[1] else "{)}" if m[2] else m[0], body))
+        if "response" not in template.names:
             raise ValueError(f"the rubric's principle {name!r} needs {{response}}")
         name += f" (principle {number})" if name in criteria else ""
-        values = {"preamble": preamble, "parent_q": ""}
+        values = {"preamble": preamble, "parent_q": "", **_BRACE_VALUES}
         criteria[name] = Criterion(name, template, values, weight, wants_yes)
     return list(criteria.values())
 

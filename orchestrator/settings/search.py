@@ -7,7 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from loomwork.orchestrator.settings.enumeration import NODES_PER_RESULT, EnumerateSettings
+from loomwork.orchestrator.settings.enumeration import (
+    NODES_PER_RESULT,
+    NODES_PER_TOKEN,
+    EnumerateSettings,
+)
 from loomwork.orchestrator.settings.models import GeneratorSettings
 from loomwork.orchestrator.settings.section import Count, Text
 
@@ -16,9 +20,16 @@ BUILT_IN = (*STEPWISE, "best_of_n", "enumerate", "propose", "score")
 
 _WEAVES_OWN = {"n_expand", "round_budget", "beam_width", "max_lookahead"}
 _WEAVES_OWN |= {"temperature", "backup", "redraw"}
+_OWNERS = {
+    **dict.fromkeys(EnumerateSettings.model_fields, "enumerate"),
+    **dict.fromkeys(["particles", "resample_below"], "particle"),
+    **dict.fromkeys(["exploration", "widening"], "mcts"),
+    **dict.fromkeys(["candidates", "answers", "aggregate"], "propose"),
+    "response": "score",
+    "options": "FILE.py:NAME",
+}
 _NO_TARGET = ("enumerate", "propose", "score")
 _WIDTH = 8  # responses' worth of nodes for each result
-_DELIMITED_STEP_TOKENS = 32  # a guess, since `step_tokens` is then only a limit
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -84,11 +95,13 @@ class SearchSettings(EnumerateSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _infer_weave(cls, data: Any) -> Any:
-        """Or the default strategy would ignore these settings."""
-        if isinstance(data, dict) and _WEAVES_OWN & data.keys():
-            return {"strategy": "weave"} | data
-        return data
+    def _check_unnamed(cls, data: Any) -> Any:
+        """With no strategy named, the default one would ignore the settings of others."""
+        if not isinstance(data, dict) or "strategy" in data:
+            return data
+        if name := min(_OWNERS.keys() & data.keys(), default=None):
+            raise ValueError(f'{name} needs strategy = "{_OWNERS[name]}"')
+        return data | {"strategy": "weave"} if _WEAVES_OWN & data.keys() else data
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -109,10 +122,9 @@ class SearchSettings(EnumerateSettings):
         strategy, results = self.strategy, self.results
         if not has_scorer and (need := self._need_of_scorer()):
             raise ValueError(f"{need} needs a scorer: give a --question{_cure(need)}")
-        step_tokens = generator.step_tokens
-        if generator.step_delimiter:
-            step_tokens = min(step_tokens, _DELIMITED_STEP_TOKENS)
-        depth = math.ceil(generator.max_tokens / step_tokens)
+        depth = math.ceil(generator.max_tokens / generator.usual_step_tokens)
+        # Where the width is fixed, a budget is only a cap, and a delimited step may be one token.
+        max_depth = generator.max_tokens if generator.step_delimiter else depth
         # These follow one line of descent, so only a subtree of its own keeps a result apart.
         has_one_line = strategy in ("shuttle", "particle", "mcts")
         subtrees = self.subtrees or (results if has_one_line and self.diversity else 1)
@@ -125,12 +137,12 @@ class SearchSettings(EnumerateSettings):
         particles = self.particles or affordable
         candidates = self.candidates or (4 if has_scorer else 1) * results
         budget = self.budget or {
-            "weave": round_budget * depth,
-            "beam": subtrees * beam_width * self.n_expand * depth,
-            "particle": subtrees * particles * depth,
-            "mcts": subtrees * round_budget * depth,
+            "weave": round_budget * max_depth,
+            "beam": subtrees * beam_width * self.n_expand * max_depth,
+            "particle": subtrees * particles * max_depth,
+            "mcts": subtrees * round_budget * max_depth,
             "best_of_n": results * (_WIDTH if has_scorer or self.vote else 1),
-            "enumerate": results * NODES_PER_RESULT,
+            "enumerate": results * NODES_PER_RESULT + generator.max_tokens * NODES_PER_TOKEN,
             "propose": candidates * (1 + self.answers),
             "score": 1,
         }.get(strategy, _WIDTH * max(results, subtrees) * depth)

@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from loomwork.clients.errors import RowError
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.logspace import logsumexp
@@ -21,6 +22,8 @@ from loomwork.orchestrator.tree import Node
 # What it takes from further down is mostly never needed.
 _MIN_REACH = 32
 _REACH_PER_RESULT = 1.0
+# It also stops at entries that are less likely than its first by this factor for each of those.
+_ODDS_PER_RESULT = 10
 # A first list is as long as this, times the results that are wanted and the node's probability.
 _TOKENS_PER_SHARE = 10
 # Results are scored and journalled in groups of this size.
@@ -32,11 +35,13 @@ async def enumerate_completions(context: Context) -> list[Node]:
     batch = [Rest(0.0, (), 1.0, context.root)]
     while batch:
         await search.expand(batch)
-        await search.emit_certain()
+        await search.emit_ended()
         batch = search.take_batch()
-    results = search.ranked()
+    await search.emit_ended(is_last_call=True)
     context.keeps_order = True
     context.details.update(search.account())
+    if not (results := search.ranked()):
+        raise RowError(f"no completion was found; the limit was {context.details['ended_by']}")
     await gather(context.score(results[i : i + _GROUP]) for i in range(0, len(results), _GROUP))
     return results
 
@@ -50,6 +55,8 @@ class _Enumeration:
         self._nodes: dict[str, Node] = {}  # of each text's likeliest path
         self._logprobs: dict[str, list[float]] = defaultdict(list)  # of all its paths
         self._empty_mass = 0.0
+        self._start = context.root.text.strip()
+        self._unexplored_cost: float | None = None  # the least that the budget left open
 
     async def expand(self, batch: list[Rest]) -> None:
         groups: dict[int, list[Rest]] = defaultdict(list)
@@ -65,18 +72,24 @@ class _Enumeration:
                 self._frontier.add(rest, steps, count)
         self._frontier.settle()
 
-    async def emit_certain(self) -> None:
-        """Those that have ended, up to the first entry that could still lead to a better one."""
-        entries, num_taken = self._frontier.entries, 0
+    async def emit_ended(self, *, is_last_call: bool = False) -> None:
+        """Up to the first entry that could still lead to a better one, or at the last past it."""
+        entries, num_seen = self._frontier.entries, 0
+        passed: list[Entry] = []
         for entry in entries:
-            if not (self._num_missing and isinstance(entry, Path) and entry.completion is not None):
+            if not self._num_missing:
                 break
-            num_taken += 1
-            if entry.completion:
-                await self._emit(entry, entry.completion)
-            else:
+            if isinstance(entry, Rest) or entry.completion is None:
+                if not is_last_call:
+                    break
+                passed.append(entry)
+                self._unexplored_cost = passed[0].cost
+            elif entry.completion == self._start:
                 self._empty_mass += entry.mass
-        del entries[:num_taken]
+            else:
+                await self._emit(entry, entry.completion)
+            num_seen += 1
+        entries[:num_seen] = passed
 
     def take_batch(self) -> list[Rest]:
         settings, entries, num_missing = self._settings, self._frontier.entries, self._num_missing
@@ -85,9 +98,12 @@ class _Enumeration:
         batch: list[Rest] = []
         ended: list[Entry] = []
         new_texts: set[str] = set()
+        max_gap = math.log(_ODDS_PER_RESULT * max(1, num_missing))
         for entry in entries[:reach]:
             # Nothing that lies below enough completions can make the list.
             if len(batch) >= room or len(new_texts) == num_missing:
+                break
+            if entry.cost > entries[0].cost + max_gap:
                 break
             if isinstance(entry, Rest):
                 batch.append(entry)
@@ -96,7 +112,7 @@ class _Enumeration:
                 batch.append(Rest(entry.cost, entry.token_ids, entry.mass, node))
             else:
                 ended.append(entry)
-                if entry.completion and entry.completion not in self._nodes:
+                if entry.completion != self._start and entry.completion not in self._nodes:
                     new_texts.add(entry.completion)
         entries[: len(batch) + len(ended)] = ended
         return batch
@@ -108,8 +124,8 @@ class _Enumeration:
         frontier, totals = self._frontier, list(map(self._total, self._nodes))
         queued_mass = math.fsum([entry.mass for entry in frontier.entries])
         costs = dict(frontier.dropped_costs)
-        if self._num_missing and frontier.entries:
-            costs["budget"] = frontier.entries[0].cost
+        if self._unexplored_cost is not None:
+            costs["budget"] = self._unexplored_cost
         culprit = min(costs, key=costs.__getitem__, default=None)
         num_certain = sum([-total <= costs[culprit] for total in totals]) if culprit else math.inf
         is_certain = num_certain >= self._settings.results

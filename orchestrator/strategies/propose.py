@@ -1,15 +1,19 @@
 """A prompter writes candidate prompts, the generator answers each, and the scorers rate that."""
 
+from collections.abc import Coroutine
 from statistics import fmean
+from typing import Any, TypeVar
 
 from msgspec import to_builtins
 
 from loomwork.clients.errors import RowError
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.context import Context
-from loomwork.orchestrator.records import to_result
+from loomwork.orchestrator.records import describe_node, to_result
 from loomwork.orchestrator.strategies.results import by_score, commit
 from loomwork.orchestrator.tree import Node, Score
+
+T = TypeVar("T")
 
 
 async def propose(context: Context) -> list[Node]:
@@ -21,27 +25,36 @@ async def propose(context: Context) -> list[Node]:
     if not candidates:
         raise RowError("the prompter wrote only empty candidates")
 
-    async def begin(text: str, node: Node) -> Node | RowError:
-        try:
-            return await context.begin(node, candidate=text)
-        except RowError as error:  # one that is too long need not fail the others
-            node.details = {"error": str(error)}
-            return error
-
-    outcomes = await gather(begin(text, node) for text, node in candidates.items())
-    if not (starts := [each for each in outcomes if isinstance(each, Node)]):
-        raise RowError(str(outcomes[0]))
-    rated = await gather(_rate(context, start) for start in starts)
+    starts = await _survivors(
+        {node: context.begin(node, candidate=text) for text, node in candidates.items()}
+    )
+    rated = await _survivors({node: _rate(context, node, start) for node, start in starts.items()})
     results = commit(context, by_score(rated)[: settings.results])
-    for start in starts:
-        if start.origin in results:
-            start.state = by_score(start.children)[0].state = "committed"
+    for start in map(starts.__getitem__, results):
+        start.state = by_score(start.children)[0].state = "committed"
     return results
 
 
-async def _rate(context: Context, start: Node) -> Node:
-    candidate, settings = start.origin, context.settings
-    assert candidate
+async def _survivors(work: dict[Node, Coroutine[Any, Any, T]]) -> dict[Node, T]:
+    """A candidate that is too long or is refused does not fail the others."""
+
+    async def attempt(candidate: Node) -> T | RowError:
+        try:
+            return await work[candidate]
+        except RowError as error:
+            candidate.details = {"error": str(error)}
+            return error
+
+    outcomes = await gather(map(attempt, work))
+    pairs = zip(work, outcomes, strict=True)
+    done = {candidate: each for candidate, each in pairs if not isinstance(each, RowError)}
+    if not done:
+        raise RowError(str(outcomes[0]))
+    return done
+
+
+async def _rate(context: Context, candidate: Node, start: Node) -> None:
+    settings = context.settings
     answers = by_score(await context.expand(start, settings.answers, to_end=True))
     candidate.details = {
         "prompt": context.prompt_of(start),
@@ -53,4 +66,4 @@ async def _rate(context: Context, start: Node) -> Node:
         parts = {name: fmean(score.parts[name] for score in scores) for name in scores[0].parts}
         truncated = any(score.truncated for score in scores)
         candidate.score = Score(fmean(score.value for score in scores), parts, {}, truncated)
-    return candidate
+    await context.emit("node", **describe_node(candidate))

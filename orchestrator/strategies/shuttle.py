@@ -26,14 +26,22 @@ async def shuttle(context: Context) -> list[Node]:
 
 
 async def _rounds(context: Context, budget: int) -> Rounds:
-    search = _Search(context, budget)
+    settings = context.settings
+    num_missing = math.ceil(settings.results / settings.subtrees)
+    search = _Search(context, budget, keep=num_missing)
     while search.budget:
-        parent, wanted = search.choose()
-        if not (steps_to_go := search.steps_to_go(parent)):
-            yield [parent]
+        node, wanted = search.choose()
+        if steps_to_go := search.steps_to_go(node):
+            await search.expand(node, max(1, min(round(wanted), search.budget - steps_to_go + 1)))
+            yield search.levels[-1]
+            continue
+        yield [node]
+        if settings.target is None or search.budget < _MIN_WIDTH * node.depth:
             return
-        await search.expand(parent, max(1, min(round(wanted), search.budget - steps_to_go + 1)))
-        yield search.levels[-1]
+        num_missing -= node.value >= settings.target
+        if not num_missing:
+            return
+        search = _Search(context, search.budget, keep=num_missing)
 
 
 class Gains:
@@ -73,14 +81,14 @@ class Gains:
 
 
 class _Search:
-    def __init__(self, context: Context, budget: int) -> None:
+    def __init__(self, context: Context, budget: int, keep: int) -> None:
         self.budget = budget
         self.levels = [[context.root]]  # by depth
         self._context = context
         self._max_depth = max(1, budget // _MIN_WIDTH)
         self._width = budget / self.steps_to_go(context.root)
         self._target = math.inf if context.settings.target is None else context.settings.target
-        self._keep = math.ceil(context.settings.results / context.settings.subtrees)
+        self._keep = keep
         self._gains = Gains()  # but not those of first steps, since the root has no score
         self._tries: Counter[Node] = Counter()
 
@@ -98,11 +106,13 @@ class _Search:
             for level in levels[max(1, leader.depth - _MAX_STEPS_BACK) :]
             for node in level
             if not node.is_screened_out and self.steps_to_go(node) <= self.budget
+            if not (node.has_ended and node.value < leader.value)
         ]
         if leader.value >= self._target or not recent:
             return leader, 1
         if any(node.value >= self._target for node in recent):  # a step need only hold that score
-            best = self._most_promising(recent, bar=0)
+            roots = levels[0] if leader.depth <= _MAX_STEPS_BACK else []
+            best = self._most_promising([*roots, *filter(self._may_hold, recent)], bar=0)
             return best, self._tries[best] / _WAVES
 
         num_levels, num_made = self.steps_to_go(leader.parent), len(levels[-1])
@@ -111,8 +121,9 @@ class _Search:
         missing = (self.budget + num_made) / num_levels - num_made  # of this level's even share
         if missing > 0 and self.budget >= num_levels and not (is_known and leader.depth > 1):
             wanted = num_made / _WAVES if has_target else missing
-            best = self._most_promising(levels[-2], bar)
-            return best, min(wanted, tries / _WAVES) if best.parent else wanted
+            if leader.depth == 1:
+                return leader.parent, wanted
+            return self._most_promising(levels[-2], bar), min(wanted, tries / _WAVES)
         wanted = gains.tries_for(bar) if is_known else tries
         return self._most_promising(recent, bar), wanted / _WAVES
 
@@ -138,5 +149,9 @@ class _Search:
 
         return max(nodes, key=promise)
 
+    def _may_hold(self, node: Node) -> bool:
+        return not node.has_ended or node.value >= self._target
+
     def _worth(self, node: Node) -> float:
-        return min(node.value, self._target)
+        """The root has no score. It competes only where the aim is to hold the target."""
+        return min(node.value, self._target) if node.parent else self._target

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.context import Context
-from loomwork.orchestrator.strategies.results import at_target, finalists
+from loomwork.orchestrator.strategies.results import at_target, commit, finalists
 from loomwork.orchestrator.tree import Node
 
 # After each round, the nodes that are still in the running. A round generates once, at its start.
@@ -28,7 +28,9 @@ async def in_subtrees(context: Context, search: Callable[[Context, int], Rounds]
             await stack.enter_async_context(aclosing(search(context, (budget + i) // count)))
             for i in range(count)
         ]
-        while searches and not at_target(context):
+        while searches:
             goes_on = await gather(map(advance, searches))
             searches = [each for each, is_live in zip(searches, goes_on, strict=True) if is_live]
+            if results := at_target(context):
+                return commit(context, results)
     return finalists(context, (node for nodes in running.values() for node in nodes))

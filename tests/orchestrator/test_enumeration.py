@@ -119,7 +119,7 @@ async def test_a_longer_list_is_asked_for_where_it_could_matter(toy):
         ("top_k", {"results": 500}),
         ("frontier", {"frontier": 12}),
         ("min_probability", {"min_probability": 0.01}),
-        ("budget", {"results": 12, "budget": 12}),
+        ("budget", {"budget": 20}),
     ],
 )
 async def test_a_limit_is_named_and_the_ranks_before_it_are_right(toy, limit, settings):
@@ -136,6 +136,33 @@ async def test_a_limit_is_named_and_the_ranks_before_it_are_right(toy, limit, se
     assert paths == [path for path in truth if path in paths]
     assert record["nodes"] <= job["search"]["budget"]
     assert_mass_is_conserved(record)
+
+
+async def test_the_default_limits_reach_the_end_of_a_long_likely_text(toy):
+    def model(tokens):
+        return {EOS if len(tokens) >= 30 else 97: 0.95} | dict.fromkeys(range(65, 85), 0.0025)
+
+    toy.model = model
+    job = toy.job({"max_tokens": 40}) | {"search": {"strategy": "enumerate"}}
+    _, record = await search(job)
+    assert (list(listed(record)), record["nodes"]) == (["a" * 30], 31)
+
+
+async def test_what_has_been_seen_fills_the_list_when_the_budget_runs_out(toy):
+    table = {b"": {97: 0.6, 98: 0.4}, b"b": {EOS: 1.0}}
+    toy.model = lambda tokens: table.get(bytes(tokens), {97: 1.0})
+    _, record = await search(toy.job({"max_tokens": 99}, results=2, budget=9))
+    assert listed(record) == pytest.approx({"b": 0.4})
+    assert (record["details"]["uncertain_from"], record["details"]["ended_by"]) == (1, "budget")
+    assert_mass_is_conserved(record)
+    [failed] = await run(toy.job({"max_tokens": 99}, budget=1), [PROMPT])
+    assert "the limit was budget" in failed["error"]
+
+
+async def test_a_response_start_alone_is_empty(toy):
+    toy.model = table_model({b"A:": {EOS: 0.7, 98: 0.3}})
+    _, record = await search(toy.job() | {"input": {"chat": False, "response_start": "A:"}})
+    assert listed(record) == pytest.approx({"A:b": 0.3})
 
 
 async def test_eviction_drops_the_least_likely_and_says_from_which_rank(toy):

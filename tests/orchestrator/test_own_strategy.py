@@ -28,6 +28,19 @@ async def test_what_it_returns_is_finished_and_scored(toy, tmp_path):
         assert result["score"] == pytest.approx(toy.log_odds(result["text"]))
 
 
+async def test_each_run_in_a_process_gets_its_own_neighbours(toy, tmp_path):
+    source = """
+        from neighbour import N
+        async def search(context):
+            return await context.expand(context.root, N)
+    """
+    for folder, n in (("a", "1"), ("b", "2"), ("b", "1 + 2")):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "neighbour.py").write_text(f"N = {n}")
+        [record] = await run(own(toy, tmp_path / folder, source), ["P"])
+        assert record["nodes"] == sum(map(int, n.split("+")))
+
+
 async def test_a_fault_fails_only_its_row_and_names_its_line(toy, tmp_path):
     source = """
         async def search(context):

@@ -1,6 +1,9 @@
+import re
+
 import pytest
 
 from loomwork import JobError, load_job
+from loomwork.orchestrator.settings.rubric import parse_rubric
 from tests.support.helpers import run
 from tests.support.toy_readers import score_one
 
@@ -54,6 +57,19 @@ def test_a_rubric_saved_on_windows_is_the_same(tmp_path):
     assert load_job(windows).scorer[0].rubric_text == RUBRIC
 
 
+@pytest.mark.parametrize("heading", [" ==[{}]==", "==[{}]==\xa0", "===[{}]=== # note", "==[{}]="])
+def test_an_untidy_heading_is_still_one(heading):
+    text = "A title\r\n" + re.sub(r"==\[(.*)\]==", lambda m: heading.format(m[1]), RUBRIC)
+    found = [(each.name, each.weight, each.template.source) for each in parse_rubric(text)]
+    assert found == [(c.name, c.weight, c.template.source) for c in parse_rubric(RUBRIC)]
+
+
+async def test_doubled_braces_are_single(toy):
+    rubric = '==[Principle: A]==\n{{"a": {{name}}}} {{{response}}}'
+    await score_one(toy, {"rubric_text": rubric, "chat": False})
+    assert toy.prompts(judged=True)[-1] == '{"a": {name}} {zz}'
+
+
 def test_principles_of_one_name_are_all_kept(tmp_path):
     [scorer] = load_job(write_job(tmp_path, "==[Principle: A]==\n{response}\n" * 2)).scorer
     assert [criterion.name for criterion in scorer.criteria] == ["A", "A (principle 2)"]
@@ -63,7 +79,8 @@ def test_principles_of_one_name_are_all_kept(tmp_path):
     ("rubric", "message"),
     [
         ("", "must begin with a heading"),
-        ("Is it good?\n" + RUBRIC, "must begin with a heading"),
+        ("Is it good?\n==[Principle: A]==\n{response}", "must begin with a heading"),
+        (RUBRIC.replace("==[principle", "[principle"), "principle: Loud.* must be a line such as"),
         ("==[PREAMBLE]==\nHello", "has no section such as"),
         (RUBRIC.replace("{response}{response}", ""), "'Loud' needs {response}"),
         *(

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from loomwork import load_job
+from loomwork import JobError, load_job
 from loomwork.orchestrator.strategies.shuttle import Gains
 from tests.support.toy_search import drawing, search
 
@@ -32,7 +32,20 @@ async def test_it_meets_a_constraint_more_often_than_a_beam_that_spends_more():
 
 async def test_with_a_target_a_large_budget_is_spent_only_where_it_is_needed():
     passed, spent = await outcomes(strategy="shuttle", budget=240, target=0.0)
-    assert (passed > 0.97, spent < 30) == (True, True)
+    assert (passed > 0.97, spent < 40) == (True, True)
+
+
+@pytest.mark.parametrize("results", [1, 3])
+async def test_it_starts_again_until_enough_responses_reach_the_target(results):
+    def verify(text):
+        return float(text == "a" * 5 + ".")
+
+    def write(parent, i):
+        return "." if parent.depth == 5 else "ab"[not parent.depth and i < 5]
+
+    sizes = {"depth": 200, "budget": 400, "results": results, "diversity": 0}
+    _, chosen = await search(verify, strategy="shuttle", write=write, target=1.0, **sizes)
+    assert [node.value for node in chosen] == [1] * results
 
 
 async def test_it_backs_out_of_a_dead_end():
@@ -81,3 +94,5 @@ def test_it_is_the_default_unless_a_job_has_settings_that_it_would_ignore():
 
     assert chosen(budget=9) == ("shuttle", True)
     assert chosen(n_expand=2) == ("weave", False)
+    with pytest.raises(JobError, match='particles needs strategy = "particle"'):
+        chosen(particles=9)

@@ -27,7 +27,7 @@ async def test_reordering_replies_changes_nothing(strategy):
         context, chosen = await search(
             strategy=strategy, write=drawing("abcdef."), jitter=9, budget=80, results=3
         )
-        nodes = frozenset((node.id, node.key, node.text, node.state) for node in context.nodes)
+        nodes = tuple((node.id, node.key, node.text, node.state) for node in context.nodes)
         outcomes.add((nodes, tuple(node.id for node in chosen)))
     assert len(outcomes) == 1
 
@@ -101,6 +101,15 @@ async def test_a_row_stops_at_its_target(strategy):
     context, [chosen] = await search(value, target=1.0, **sizes)
     assert (chosen.value, chosen.has_ended) == (1.0, True)
     assert context.num_spent <= min(20, whole.num_spent)
+
+
+@every_strategy
+async def test_a_response_at_the_target_beats_a_better_beginning(strategy):
+    def value(text):
+        return 1.0 if text.endswith(".") else 2.0
+
+    _, [chosen] = await search(value, strategy=strategy, write=lambda _, i: ".a"[i % 2], target=1.0)
+    assert chosen.value == 1
 
 
 async def test_best_of_n_keeps_the_best_whole_responses():

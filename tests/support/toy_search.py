@@ -19,7 +19,7 @@ from loomwork.orchestrator.tree import Score, Step
 class ToyWriter:
     """A response is its path, a letter for each step, unless `write(parent, i)` says otherwise."""
 
-    step_tokens = 1
+    usual_step_tokens = 1
     prompt = RowPrompt("", "", ())
 
     def __init__(self, max_tokens, jitter, write):

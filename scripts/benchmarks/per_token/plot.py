@@ -35,6 +35,6 @@ def plot(curves: dict[str, dict[str, Curve]], path: Path) -> None:
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=ScalarFormatter())
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.2)
-    labels = panels[0].get_legend_handles_labels()
+    labels = panels[-1].get_legend_handles_labels()
     figure.legend(*labels, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)

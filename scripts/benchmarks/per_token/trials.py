@@ -30,7 +30,7 @@ def read_outcomes(path: Path) -> dict[str, list[dict]]:
     return dict(map(json.loads, path.read_text().splitlines())) if path.exists() else {}
 
 
-async def run_trials(trials: list[Trial], recorder: str, path: Path, at_once: int = 8) -> None:
+async def run_trials(trials: list[Trial], recorder: str, path: Path, at_once: int = 4) -> None:
     """Several go together, to fill the models' batches. Those in the file are not run again."""
     done, room = read_outcomes(path), asyncio.Semaphore(at_once)
 
