@@ -77,16 +77,18 @@ def print_comparison(curves: dict[str, dict[str, Curve]]) -> None:
     print_table(["System", "Against", "Tokens", *curves], lines)
 
 
-def print_levers(trials: list[Trial], outcomes: dict) -> None:
-    def line(trial: Trial) -> list[str]:
-        scores = [each["score"] for each in outcomes[trial.key]]
-        if trial.task == "constraint":
-            scores = [float(score == 0) for score in scores]
-        tokens = fmean(each["computed"] for each in outcomes[trial.key])
-        error = stdev(scores) / len(scores) ** 0.5
-        return [trial.task, trial.system, f"{tokens:.0f}", f"{fmean(scores):.2f} ± {error:.2f}"]
+def print_levers(trials: list[Trial], outcomes: dict, folder: Path) -> None:
+    quality = qualities(trials, outcomes, folder / "referee.json")
 
-    print_table(["Task", "System", "Tokens computed", "Score"], map(line, trials))
+    def line(trial: Trial) -> list[str]:
+        tokens, score = (
+            fmean(o[name] for o in outcomes[trial.key]) for name in ("computed", "score")
+        )
+        each = quality[trial.key]
+        with_error = f"{fmean(each):.3f} ± {stdev(each) / len(each) ** 0.5:.3f}"
+        return [trial.task, trial.system, f"{tokens:.0f}", f"{score:.2f}", with_error]
+
+    print_table(["Task", "System", "Tokens computed", "Score", "Quality"], map(line, trials))
 
 
 def main() -> None:
@@ -103,7 +105,7 @@ def main() -> None:
         with recorded_models(folder) as url:
             asyncio.run(run_trials(trials, url, path))
     if options.levers:
-        print_levers(trials, read_outcomes(path))
+        print_levers(trials, read_outcomes(path), folder)
     else:
         curves = to_curves(trials, read_outcomes(path), folder)
         print_comparison(curves)

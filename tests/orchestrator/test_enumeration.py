@@ -119,7 +119,7 @@ async def test_a_longer_list_is_asked_for_where_it_could_matter(toy):
         ("top_k", {"results": 500}),
         ("frontier", {"frontier": 12}),
         ("min_probability", {"min_probability": 0.01}),
-        ("budget", {"budget": 20}),
+        ("budget", {"results": 1500, "budget": 20}),
     ],
 )
 async def test_a_limit_is_named_and_the_ranks_before_it_are_right(toy, limit, settings):

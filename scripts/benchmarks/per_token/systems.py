@@ -51,6 +51,9 @@ def levers(task: str) -> Iterator[Trial]:
             "Shuttle, the same with `target = -0.8`": _shuttle(step, 14) | {"target": -0.8},
             "Shuttle, `screen = false`": _shuttle(step, 5) | {"screen": False},
             "Shuttle, the same twice as wide": _shuttle(step, 10) | {"screen": False},
+            "Best of 8": {"strategy": "best_of_n", "budget": 8},
+            "Best of 16": {"strategy": "best_of_n", "budget": 16},
+            "Best of 16, `screen = true`": {"strategy": "best_of_n", "budget": 16, "screen": True},
         }
     else:
         variants |= {
