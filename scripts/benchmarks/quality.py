@@ -21,7 +21,7 @@ from per_token.peers import PEERS
 from per_token.plot import plot
 from per_token.referee import qualities
 from per_token.systems import comparison, levers
-from per_token.tasks import GENERATOR, JUDGE, REWARD_MODEL, TASKS
+from per_token.tasks import GENERATOR, JUDGES, REWARD_MODEL, TASKS
 from per_token.trials import Trial, read_outcomes, run_trials
 
 RIVALS = (*PEERS, "Best-of-N")
@@ -29,8 +29,9 @@ RIVALS = (*PEERS, "Best-of-N")
 
 @contextmanager
 def recorded_models(folder: Path) -> Iterator[str]:
-    with local_process(GENERATOR) as writing, local_process(JUDGE, REWARD_MODEL) as judging:
-        urls = json.dumps({GENERATOR: writing, JUDGE: judging, REWARD_MODEL: judging})
+    scorers = *JUDGES, REWARD_MODEL
+    with local_process(GENERATOR) as writing, local_process(*scorers) as judging:
+        urls = json.dumps({GENERATOR: writing} | dict.fromkeys(scorers, judging))
         recorder = sys.executable, "-m", "per_token.recorder"
         with server_process(*recorder, str(folder / "replies.jsonl"), urls) as url:
             yield url

@@ -57,6 +57,8 @@ def saving(curve: Curve, others: Sequence[Curve], cost: str, prompts: np.ndarray
 
 def saving_with_interval(curve: Curve, others: Sequence[Curve], cost: str) -> str:
     num_prompts = curve.quality.shape[1]
+    if np.isnan(middle := saving(curve, others, cost, np.arange(num_prompts))):
+        return "never matched"
     draws = [saving(curve, others, cost, prompts) for prompts in resamples(num_prompts)]
     low, high = np.nanpercentile(draws, [2.5, 97.5])
-    return f"{saving(curve, others, cost, np.arange(num_prompts)):.2f} ({low:.2f} to {high:.2f})"
+    return f"{middle:.2f} ({low:.2f} to {high:.2f})"

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from per_token.plain_words import long_words
 from per_token.recorder import answer_ids
-from per_token.tasks import GENERATOR, JUDGE, SAMPLING, Task
+from per_token.tasks import GENERATOR, JUDGES, SAMPLING, Task
 
 _tokenizer = cache(AutoTokenizer.from_pretrained)
 _answer_ids = cache(answer_ids)
@@ -55,7 +55,7 @@ class Story:
             fields = {"model": scorer["model"], "input": texts, "use_activation": False}
             reply = await self._post("/classify", **fields)
             return [each["probs"][1] - each["probs"][0] for each in reply["data"]]
-        reply = await self._post("/v1/completions", model=JUDGE, prompt=texts)
+        reply = await self._post("/v1/completions", model=scorer["model"], prompt=texts)
         odds = [_log_odds(each["logprobs"]["top_logprobs"][0]) for each in reply["choices"]]
         return [fmean(odds[i : i + len(questions)]) for i in range(0, len(odds), len(questions))]
 
@@ -67,6 +67,7 @@ class Story:
 
 def _log_odds(logprobs: dict[str, float]) -> float:
     yes, no = (
-        sum(math.exp(logprobs[f"token_id:{i}"]) for i in ids) for ids in _answer_ids(JUDGE).values()
+        sum(math.exp(logprobs[f"token_id:{i}"]) for i in ids)
+        for ids in _answer_ids(JUDGES[0]).values()
     )
     return math.log(yes / no)

@@ -22,8 +22,8 @@ _STYLES = {
 
 
 def plot(curves: dict[str, dict[str, Curve]], path: Path) -> None:
-    figure = Figure(figsize=(4.2 * len(curves), 4.6), layout="constrained")
-    panels = figure.subplots(1, len(curves), squeeze=False)[0]
+    figure = Figure(figsize=(10, 8.4), layout="constrained")
+    panels = figure.subplots(2, len(curves) // 2).ravel()
     for axes, (task, systems) in zip(panels, curves.items(), strict=True):
         for system, curve in systems.items():
             colour, marker, line = _STYLES[system]

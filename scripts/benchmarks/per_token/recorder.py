@@ -19,7 +19,7 @@ import aiohttp
 from aiohttp import web
 from transformers import AutoTokenizer
 
-from per_token.tasks import GENERATOR, JUDGE, PROMPTS, REWARD_MODEL, SAMPLING
+from per_token.tasks import GENERATOR, JUDGES, PROMPTS, REWARD_MODEL, SAMPLING
 
 PIECE_TOKENS = 4  # samples are kept in pieces, so that runs with other step sizes share them too
 _OPENINGS = {prompt.lower(): prompt for prompt in itertools.chain(*PROMPTS.values())}
@@ -83,7 +83,7 @@ class Recorder:
         self._runs: dict[str, Run] = defaultdict(Run)
         self._tokenizer = AutoTokenizer.from_pretrained(GENERATOR)
         self._reward_tokenizer = AutoTokenizer.from_pretrained(REWARD_MODEL)
-        self._answer_ids = list(itertools.chain(*answer_ids(JUDGE).values()))
+        self._answer_ids = list(itertools.chain(*answer_ids(JUDGES[0]).values()))
         connector = aiohttp.TCPConnector(limit=0, limit_per_host=384, keepalive_timeout=4)
         self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
         self._express = aiohttp.ClientSession()  # for what must not wait behind the models' work
@@ -99,8 +99,10 @@ class Recorder:
         body, run = await request.json(), self._runs[name]
         if path == "/classify" and body.get("input"):
             return web.json_response(await self._classify(run, body))
-        if path == "/v1/completions" and body["model"] == JUDGE:
-            choices = await asyncio.gather(*(self._judge(run, text) for text in body["prompt"]))
+        if path == "/v1/completions" and body["model"] in JUDGES:
+            choices = await asyncio.gather(
+                *(self._judge(run, body["model"], text) for text in body["prompt"])
+            )
         elif path == "/v1/completions" and body.get("min_tokens"):
             choices = await self._generate(run, body)
         else:
@@ -157,14 +159,14 @@ class Recorder:
             self._replies.put(free, picks[start : start + PIECE_TOKENS])
         return picks[:PIECE_TOKENS]
 
-    async def _judge(self, run: Run, prompt: str | list[int]) -> dict:
+    async def _judge(self, run: Run, model: str, prompt: str | list[int]) -> dict:
         async def ask() -> list:
             fields = {"max_tokens": 1, "logprobs": 0, "return_tokens_as_token_ids": True}
             fields |= {"prompt": prompt, "logprob_token_ids": self._answer_ids}
-            reply = await self._post("/v1/completions", JUDGE, **fields)
+            reply = await self._post("/v1/completions", model, **fields)
             return [reply["choices"][0]["logprobs"]["top_logprobs"], reply["usage"]["total_tokens"]]
 
-        top, num_tokens = await self._replies.get(f"judge {prompt}", ask)
+        top, num_tokens = await self._replies.get(f"{model} {prompt}", ask)
         run.charge(str(prompt), num_tokens, num_tokens)
         return {
             "logprobs": {"top_logprobs": top},

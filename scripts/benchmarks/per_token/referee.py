@@ -1,4 +1,4 @@
-"""The quality of a response. For the rubric, a judge that no search has seen decides."""
+"""The quality of a response. For a rubric, a judge that no search has seen decides."""
 
 import json
 import math
@@ -6,38 +6,38 @@ from pathlib import Path
 from statistics import fmean
 
 import loomwork
-from per_token.tasks import PROMPTS, REFEREE, TASKS
+from per_token.tasks import PROMPTS, TASKS, Task
 from per_token.trials import Trial
 
 
 def qualities(trials: list[Trial], outcomes: dict[str, list[dict]], path: Path) -> dict[str, list]:
-    """For each trial, one for each prompt. The referee's verdicts are kept in the file."""
-    stories = {
-        trial.key: [
-            prompt + outcome["text"]
-            for prompt, outcome in zip(PROMPTS[trial.prompts], outcomes[trial.key], strict=True)
-        ]
-        for trial in trials
-        if trial.task == "rubric"
-    }
+    """For each trial, one for each prompt. The referees' verdicts are kept in the file."""
     verdicts = json.loads(path.read_text()) if path.exists() else {}
-    if unseen := sorted({story for each in stories.values() for story in each} - verdicts.keys()):
-        verdicts |= zip(unseen, _judge(unseen), strict=True)
-        path.write_text(json.dumps(verdicts))
+    found = {}
+    for name, task in TASKS.items():
+        own = [trial for trial in trials if trial.task == name]
+        if task.referee:
+            stories = {trial.key: _stories(trial, outcomes[trial.key]) for trial in own}
+            known = verdicts.setdefault(task.referee, {})
+            if unseen := sorted({s for each in stories.values() for s in each} - known.keys()):
+                known |= zip(unseen, _judge(task, unseen), strict=True)
+                path.write_text(json.dumps(verdicts))
+            found |= {key: [known[story] for story in each] for key, each in stories.items()}
+            continue
+        for trial in own:
+            scores = [outcome["score"] for outcome in outcomes[trial.key]]
+            found[trial.key] = scores if name == "reward" else [float(s == 0) for s in scores]
+    return found
 
-    def of(trial: Trial) -> list[float]:
-        if trial.task == "rubric":
-            return [verdicts[story] for story in stories[trial.key]]
-        scores = [outcome["score"] for outcome in outcomes[trial.key]]
-        return scores if trial.task == "reward" else [float(score == 0) for score in scores]
 
-    return {trial.key: of(trial) for trial in trials}
+def _stories(trial: Trial, outcomes: list[dict]) -> list[str]:
+    pairs = zip(PROMPTS[trial.prompts], outcomes, strict=True)
+    return [prompt + outcome["text"] for prompt, outcome in pairs]
 
 
-def _judge(stories: list[str]) -> list[float]:
-    scorer = TASKS["rubric"].scorer | {"model": REFEREE}
-    job = {"scorer": [scorer], "search": {"strategy": "score", "response": "{nothing}"}}
-    records = loomwork.run(job, [{"prompt": story, "nothing": ""} for story in stories])
+def _judge(task: Task, stories: list[str]) -> list[float]:
+    job = {"scorer": [task.scorer | {"model": task.referee}], "search": {"strategy": "score"}}
+    records = loomwork.run(job, [{"prompt": story, "response": ""} for story in stories])
     return [
         fmean(1 / (1 + math.exp(-odds)) for odds in record["results"][0]["scores"].values())
         for record in records

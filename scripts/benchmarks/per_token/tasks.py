@@ -1,4 +1,4 @@
-"""Three ways to score a story's next 48 tokens, and the openings to continue."""
+"""Ways to score a story's next 48 tokens, and the openings to continue."""
 
 import itertools
 from dataclasses import dataclass
@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
-JUDGE = "google/flan-t5-small"
-REFEREE = "google/flan-t5-base"
+JUDGES = "google/flan-t5-small", "google/flan-t5-base"  # with one vocabulary
 REWARD_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 RESPONSE_TOKENS = 48
@@ -39,6 +38,7 @@ PROMPTS = {
         "Mara;the sailor;my sister;Daniel;the two boys;the widow;our teacher;Ines",
     ),
 }
+PROMPTS["half of test"] = PROMPTS["test"][:48]
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,23 @@ class Task:
     scorer: dict[str, Any]
     span: tuple[float, float]  # of its scores, for peers that want them between 0 and 1
     quality: str
+    referee: str | None = None
+    test_prompts: str = "test"
 
 
 TASKS = {
     "rubric": Task(
-        {"model": JUDGE, "questions": list(QUESTIONS), "template": QUESTION_TEMPLATE},
+        {"model": JUDGES[0], "questions": list(QUESTIONS), "template": QUESTION_TEMPLATE},
         span=(-2.5, 1.0),
         quality="The referee's mean probability of yes",
+        referee=JUDGES[1],
+    ),
+    "rubric, larger judge": Task(
+        {"model": JUDGES[1], "questions": list(QUESTIONS), "template": QUESTION_TEMPLATE},
+        span=(-3.5, 2.5),
+        quality="The referee's mean probability of yes",
+        referee="HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        test_prompts="half of test",
     ),
     "reward": Task(
         {"kind": "reward", "model": REWARD_MODEL, "label": 1, "template": "{prompt}{response}"},
