@@ -32,7 +32,7 @@ def command(tmp_path, *flags):
     settings = [f"generator.step_tokens={STEP}", f"search.budget={BUDGET}", "search.complete=false"]
     settings += ["generator.min_tokens=64", "generator.max_tokens=64", "generator.max_in_flight=8"]
     rows = write_rows(tmp_path / "in.jsonl", PROMPTS)
-    arguments = ["run", rows, "--out", tmp_path / "out", "--model", MODEL]
+    arguments = ["run", rows, "--out", tmp_path / "out", "--model", MODEL, "--strategy", "weave"]
     arguments += ["--question", "Is it happy?", *(f"--set={s}" for s in settings), *flags]
     return [LOOMWORK, *arguments]
 

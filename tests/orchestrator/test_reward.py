@@ -6,11 +6,12 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from loomwork import JobError
 from loomwork.orchestrator.scorers.cutting import last_turns
-from tests.support.helpers import serving
+from tests.support.helpers import run, serving
 from tests.support.tiny_models import save_tiny, sentencepiece_tokenizer
 from tests.support.toy_readers import ToyClassifier, score_one, sigmoids, softmax
 from tests.support.toy_server import EOS, decode
 
+JUDGE = "google/flan-t5-small"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TALK = [
     {"role": "system", "content": "S"},
@@ -128,17 +129,41 @@ def test_a_cut_conversation_loses_its_oldest_turns_and_begins_with_the_user():
     assert last_turns(TALK, 4) == TALK[3:]
 
 
-async def test_real_heads_agree_with_transformers(toy, tmp_path):
-    reward = save_tiny(tmp_path, "llama", head=AutoModelForSequenceClassification, num_labels=1)
-    response = "a lovely film"
-    with serving(str(tmp_path), SENTIMENT, "--dtype", "float32") as url:
-        common = {"kind": "reward", "servers": [url]}
-        sentiment = common | {"model": SENTIMENT, "template": "{response}"}
-        scorers = [common | {"model": str(tmp_path)}, sentiment | {"label": "POSITIVE"}]
-        result = await score_one(toy, scorers, response, "write")
-        long = await score_one(toy, sentiment | {"label": 0}, "so bad [SEP] " * 70 + "!" * 80)
-        with pytest.raises(JobError, match=r"0 is 'NEGATIVE', 1 is 'POSITIVE'$"):
-            await score_one(toy, sentiment)
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    """A tiny reward model, its folder, and a float32 server of it and of two real models."""
+    folder = tmp_path_factory.mktemp("reward")
+    reward = save_tiny(folder, "llama", head=AutoModelForSequenceClassification, num_labels=1)
+    with serving(str(folder), SENTIMENT, JUDGE, "--dtype", "float32") as url:
+        yield reward, str(folder), url
+
+
+async def test_a_text_scores_the_same_alone_in_any_batch_and_from_the_cache(real):
+    _, folder, url = real
+    scorers = [
+        {"kind": "reward", "model": folder},
+        {"kind": "reward", "model": SENTIMENT, "label": 1},
+        {"model": JUDGE, "questions": ["Is it happy?"]},
+    ]
+    job = {
+        "scorer": [each | {"servers": [url]} for each in scorers],
+        "search": {"strategy": "score"},
+    }
+    rows = [{"prompt": "write", "response": "a lovely film" + " indeed" * n} for n in (0, 3, 9)]
+    [alone] = await run(job, rows[:1])
+    *_, batched = await run(job, rows[::-1])
+    assert batched["results"][0]["scores"] == pytest.approx(alone["results"][0]["scores"], abs=1e-3)
+
+
+async def test_real_heads_agree_with_transformers(toy, real):
+    (reward, folder, url), response = real, "a lovely film"
+    common = {"kind": "reward", "servers": [url]}
+    sentiment = common | {"model": SENTIMENT, "template": "{response}"}
+    scorers = [common | {"model": folder}, sentiment | {"label": "POSITIVE"}]
+    result = await score_one(toy, scorers, response, "write")
+    long = await score_one(toy, sentiment | {"label": 0}, "so bad [SEP] " * 70 + "!" * 80)
+    with pytest.raises(JobError, match=r"0 is 'NEGATIVE', 1 is 'POSITIVE'$"):
+        await score_one(toy, sentiment)
 
     turns = [{"role": "user", "content": "write"}, {"role": "assistant", "content": response}]
     chat = sentencepiece_tokenizer().apply_chat_template(turns, return_tensors="pt")

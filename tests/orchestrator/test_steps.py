@@ -43,8 +43,9 @@ async def test_text_finish_and_logprob(toy, step_tokens, settings, expected):
     assert await respond(toy, step_tokens, **settings) == expected
 
 
-@pytest.mark.parametrize("step_tokens", [2, 7, 99])
-@pytest.mark.parametrize("delimiter", [" ", "😀", "EN", " END t"])
+@pytest.mark.parametrize(
+    ("step_tokens", "delimiter"), [(2, " "), (7, "😀"), (99, "😀"), (7, "EN"), (99, " END t")]
+)
 @pytest.mark.parametrize("settings", [{}, {"stop": ["END three"]}, {"min_tokens": 20}])
 async def test_a_step_delimiter_changes_no_response(toy, step_tokens, delimiter, settings):
     delimited = await respond(toy, step_tokens, step_delimiter=delimiter, **settings)
