@@ -1,4 +1,4 @@
-"""A job's settings. `docs/jobs.md` says what each one means."""
+"""A job's settings. `docs/jobs.md` leads to what each one means."""
 
 from typing import Annotated, Self
 
@@ -12,6 +12,7 @@ from loomwork.orchestrator.settings.role import SharingSettings
 from loomwork.orchestrator.settings.scorers import ScorerSettings
 from loomwork.orchestrator.settings.search import SearchSettings
 from loomwork.orchestrator.settings.section import SECTIONS, Chat, Count, Section, Text
+from loomwork.orchestrator.settings.sizes import sized
 from loomwork.orchestrator.shards import Shard
 from loomwork.orchestrator.templates import Template
 
@@ -56,14 +57,9 @@ class Job(Section):
     @property
     def roles(self) -> dict[str, ModelSettings]:
         """The sections that need a model. A job that only scores may need no generator."""
-        sections = {"prompter": self.prompter}
-        others = {
-            name: each
-            for name, each in (
-                sections | {f"scorer.{i}": s for i, s in enumerate(self.scorer)}
-            ).items()
-            if isinstance(each, SharingSettings)
-        }
+        scorers = {f"scorer.{i}": scorer for i, scorer in enumerate(self.scorer)}
+        sections = {"prompter": self.prompter, **scorers}
+        others = {name: s for name, s in sections.items() if isinstance(s, SharingSettings)}
         if self.search.strategy == "score" and not any(s.shares_generator for s in others.values()):
             return dict(others)
         return {"generator": self.generator, **others}
@@ -80,13 +76,11 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _size_search(self) -> Self:
-        search = self.search.sized(self.generator, bool(self.scorer))
+        search = sized(self.search, self.generator, bool(self.scorer))
         self.__dict__["search"] = search  # frozen only once it is built
         is_sampled = search.strategy != "enumerate" and not search.is_own
-        name, writer = (
-            ("prompter", self.prompter) if self.prompter else ("generator", self.generator)
-        )
-        if search.results > 1 and is_sampled and not writer.temperature:
+        name = "prompter" if self.prompter else "generator"
+        if search.results > 1 and is_sampled and not (self.prompter or self.generator).temperature:
             raise ValueError(f"at {name}.temperature 0, all of a row's results would be the same")
         return self
 

@@ -19,6 +19,8 @@ def survey(job: Job, rows: Iterable[Any]) -> int:
             columns.update(dict.fromkeys(row))
     if not columns:
         raise JobError('the input has no rows that are objects, such as {"prompt": "..."}')
+    if job.search.is_own:  # it may add columns, and a row that lacks one still fails by itself
+        return count
     needed: set[str] = set()
     for prompt in filter(None, (job.input, job.prompter)):
         is_conversation = prompt.template == DEFAULT_TEMPLATE and "messages" in columns
@@ -31,8 +33,6 @@ def survey(job: Job, rows: Iterable[Any]) -> int:
             needed |= scorer.columns
     if job.search.strategy == "propose":
         needed.discard("candidate")
-    if job.search.is_own:  # it may add columns, and a row that lacks one still fails by itself
-        return count
     if missing := needed - columns.keys():
         name = min(missing)
         setting = {"prompt": "input.template", "response": "search.response"}.get(name)

@@ -4,9 +4,6 @@ from pydantic import Field
 
 from loomwork.orchestrator.settings.section import Count, Section
 
-# The budget when it is left unset. The second part lets a search reach the end of a long text.
-NODES_PER_RESULT = 64
-NODES_PER_TOKEN = 4
 # How many next tokens are asked for. There are few sizes, since only like requests share a batch.
 LIST_SIZES = (20, 100, 500, 2500)
 

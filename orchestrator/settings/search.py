@@ -1,18 +1,12 @@
-"""Which strategy searches a row, and its sizes."""
+"""Which strategy searches a row, and its settings."""
 
 import difflib
-import math
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from loomwork.orchestrator.settings.enumeration import (
-    NODES_PER_RESULT,
-    NODES_PER_TOKEN,
-    EnumerateSettings,
-)
-from loomwork.orchestrator.settings.models import GeneratorSettings
+from loomwork.orchestrator.settings.enumeration import EnumerateSettings
 from loomwork.orchestrator.settings.section import Count, Text
 
 STEPWISE = ("shuttle", "weave", "beam", "particle", "mcts")
@@ -29,7 +23,6 @@ _OWNERS = {
     "options": "FILE.py:NAME",
 }
 _NO_TARGET = ("enumerate", "propose", "score")
-_WIDTH = 8  # responses' worth of nodes for each result
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -54,7 +47,7 @@ def _check_pattern(pattern: str) -> str:
 
 
 class SearchSettings(EnumerateSettings):
-    """A size of 0 stands for one that was left unset; `sized` works those out."""
+    """A size of 0 stands for one that was left unset; `sizes.py` works those out."""
 
     strategy: Annotated[str, AfterValidator(_check_strategy)] = "shuttle"
     results: Count = 1
@@ -116,55 +109,3 @@ class SearchSettings(EnumerateSettings):
         if self.strategy == "score" and self.results > 1:
             raise ValueError("score gives one result for each row")
         return self
-
-    def sized(self, generator: GeneratorSettings, has_scorer: bool) -> Self:
-        """With sizes at which a search reaches the end of a response."""
-        strategy, results = self.strategy, self.results
-        if not has_scorer and (need := self._need_of_scorer()):
-            raise ValueError(f"{need} needs a scorer: give a --question{_cure(need)}")
-        depth = math.ceil(generator.max_tokens / generator.usual_step_tokens)
-        # Where the width is fixed, a budget is only a cap, and a delimited step may be one token.
-        max_depth = generator.max_tokens if generator.step_delimiter else depth
-        # These follow one line of descent, so only a subtree of its own keeps a result apart.
-        has_one_line = strategy in ("shuttle", "particle", "mcts")
-        subtrees = self.subtrees or (results if has_one_line and self.diversity else 1)
-        each = math.ceil(results / subtrees)
-        beam_width = self.beam_width or (
-            max(2, each) if strategy == "beam" and subtrees == 1 else each
-        )
-        round_budget = self.round_budget or 2 * self.n_expand * beam_width
-        affordable = max(1, self.budget // (subtrees * depth)) if self.budget else _WIDTH * each
-        particles = self.particles or affordable
-        candidates = self.candidates or (4 if has_scorer else 1) * results
-        budget = self.budget or {
-            "weave": round_budget * max_depth,
-            "beam": subtrees * beam_width * self.n_expand * max_depth,
-            "particle": subtrees * particles * max_depth,
-            "mcts": subtrees * round_budget * max_depth,
-            "best_of_n": results * (_WIDTH if has_scorer or self.vote else 1),
-            "enumerate": results * NODES_PER_RESULT + generator.max_tokens * NODES_PER_TOKEN,
-            "propose": candidates * (1 + self.answers),
-            "score": 1,
-        }.get(strategy, _WIDTH * max(results, subtrees) * depth)
-        if strategy == "propose" and results > candidates:
-            raise ValueError(f"search.results is above search.candidates ({candidates})")
-        if strategy == "propose" and budget < candidates * (1 + self.answers):
-            raise ValueError("search.budget is below candidates * (1 + answers); leave it out")
-        if max(results, subtrees) > budget and strategy != "enumerate":
-            larger = "results" if results > budget else "subtrees"
-            raise ValueError(f"search.{larger} is above search.budget ({budget})")
-        sizes = {"subtrees": subtrees, "beam_width": beam_width, "round_budget": round_budget}
-        sizes |= {"particles": particles, "candidates": candidates, "budget": budget}
-        screen = strategy == "shuttle" if self.screen is None else self.screen
-        return self.model_copy(update=sizes | {"screen": screen})
-
-    def _need_of_scorer(self) -> str | None:
-        if self.strategy in (*STEPWISE, "score"):
-            return self.strategy
-        if self.vote == "weighted":
-            return "a weighted vote"
-        return None if self.target is None else "search.target"
-
-
-def _cure(need: str) -> str:
-    return ", or sample with --strategy best_of_n" if need in STEPWISE else ""

@@ -1,0 +1,66 @@
+"""Works out the sizes that a search leaves unset, so that it reaches the end of a response."""
+
+import math
+
+from loomwork.orchestrator.settings.models import GeneratorSettings
+from loomwork.orchestrator.settings.search import STEPWISE, SearchSettings
+
+_WIDTH = 8  # responses' worth of nodes for each result
+_CANDIDATES_PER_RESULT = 4
+_EXPANSIONS_PER_RESULT = 64
+_EXPANSIONS_PER_TOKEN = 4  # so that enumerate can follow a long text to its end
+
+
+def sized(search: SearchSettings, generator: GeneratorSettings, has_scorer: bool) -> SearchSettings:
+    """A fault is a ValueError, since this is done as a job is checked."""
+    if not has_scorer:
+        _check_needs_no_scorer(search)
+    strategy, results = search.strategy, search.results
+    depth = math.ceil(generator.max_tokens / generator.usual_step_tokens)
+    # Where the width is fixed, a budget is only a cap, and a delimited step may be one token.
+    max_depth = generator.max_tokens if generator.step_delimiter else depth
+    # These follow one line of descent, so only a subtree of its own keeps a result apart.
+    has_one_line = strategy in ("shuttle", "particle", "mcts")
+    subtrees = search.subtrees or (results if has_one_line and search.diversity else 1)
+    each = math.ceil(results / subtrees)
+    is_one_beam = strategy == "beam" and subtrees == 1
+    beam_width = search.beam_width or (max(2, each) if is_one_beam else each)
+    round_budget = search.round_budget or 2 * search.n_expand * beam_width
+    affordable = max(1, search.budget // (subtrees * depth)) if search.budget else _WIDTH * each
+    particles = search.particles or affordable
+    candidates = search.candidates or (_CANDIDATES_PER_RESULT if has_scorer else 1) * results
+    along_a_text = generator.max_tokens * _EXPANSIONS_PER_TOKEN
+    budgets = {
+        "weave": round_budget * max_depth,
+        "beam": subtrees * beam_width * search.n_expand * max_depth,
+        "particle": subtrees * particles * max_depth,
+        "mcts": subtrees * round_budget * max_depth,
+        "best_of_n": results * (_WIDTH if has_scorer or search.vote else 1),
+        "enumerate": results * _EXPANSIONS_PER_RESULT + along_a_text,
+        "propose": candidates * (1 + search.answers),
+        "score": 1,
+    }
+    budget = search.budget or budgets.get(strategy, _WIDTH * max(results, subtrees) * depth)
+    if strategy == "propose" and results > candidates:
+        raise ValueError(f"search.results is above search.candidates ({candidates})")
+    if strategy == "propose" and budget < budgets["propose"]:
+        raise ValueError("search.budget is below candidates * (1 + answers); leave it out")
+    if max(results, subtrees) > budget and strategy != "enumerate":
+        larger = "results" if results > budget else "subtrees"
+        raise ValueError(f"search.{larger} is above search.budget ({budget})")
+    sizes = {"subtrees": subtrees, "beam_width": beam_width, "round_budget": round_budget}
+    sizes |= {"particles": particles, "candidates": candidates, "budget": budget}
+    screen = strategy == "shuttle" if search.screen is None else search.screen
+    return search.model_copy(update=sizes | {"screen": screen})
+
+
+def _check_needs_no_scorer(search: SearchSettings) -> None:
+    lack = "needs a scorer: give a --question"
+    if search.strategy in STEPWISE:
+        raise ValueError(f"{search.strategy} {lack}, or sample with --strategy best_of_n")
+    if search.strategy == "score":
+        raise ValueError(f"score {lack}")
+    if search.vote == "weighted":
+        raise ValueError(f"a weighted vote {lack}")
+    if search.target is not None:
+        raise ValueError(f"search.target {lack}")
