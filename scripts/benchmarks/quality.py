@@ -62,13 +62,11 @@ def print_comparison(curves: dict[str, dict[str, Curve]]) -> None:
                         f"{quality:.2f} ({low:.2f} to {high:.2f})",
                     ]
 
-    def savings(system: str, rivals: tuple[str, ...], cost: str) -> list[str]:
-        return [
-            saving_with_interval(each[system], [each[name] for name in rivals], cost)
-            if system in each
-            else ""
-            for each in curves.values()
-        ]
+    def savings(system: str, rivals: tuple[str, ...], cost: str) -> Iterator[str]:
+        for each in curves.values():
+            # At its smallest, any search is plain sampling.
+            others = [each["Plain sampling"].then(each[name]) for name in rivals]
+            yield saving_with_interval(each[system], others, cost) if system in each else ""
 
     print_table(["Task", "System", "Tokens computed", "Quality"], points())
     ours = "Shuttle", "Shuttle with a target", "Weave"

@@ -19,6 +19,9 @@ class Curve(NamedTuple):
         """The mean tokens and quality over these prompts."""
         return getattr(self, cost)[:, prompts].mean(1), self.quality[:, prompts].mean(1)
 
+    def then(self, other: "Curve") -> "Curve":
+        return Curve(*map(np.concatenate, zip(self, other, strict=True)))
+
 
 def resamples(num_prompts: int) -> np.ndarray:
     return np.random.default_rng(0).integers(num_prompts, size=(NUM_RESAMPLES, num_prompts))
@@ -31,12 +34,18 @@ def quality_interval(curve: Curve) -> np.ndarray:
 
 
 def tokens_for(quality: float, tokens: np.ndarray, qualities: np.ndarray) -> float:
-    """Where a curve first reaches it, along straight lines in log-tokens. Infinity if never."""
+    """Where a curve first reaches it, or infinity. Points are joined in log-tokens.
+
+    The first is plain sampling, far below the rest. What lies between it and the second is had by
+    searching only some prompts, which is linear in tokens.
+    """
     for i, reached in enumerate(qualities):
         if reached >= quality:
             if not i:
                 return tokens[0]
             share = (quality - qualities[i - 1]) / (reached - qualities[i - 1])
+            if i == 1:
+                return tokens[0] + share * (tokens[1] - tokens[0])
             return tokens[i - 1] * (tokens[i] / tokens[i - 1]) ** share
     return np.inf
 
