@@ -242,3 +242,13 @@ async def test_a_model_has_the_context_of_its_parent_and_of_no_other(service):
     assert (await result(service.job(model="toy")))["text"] == STORY
     service.listing["data"][0]["parent"] = "small"
     assert (await result(service.job(model="toy")))["finish"] == "length"
+
+
+@pytest.mark.parametrize(("num_refusals", "status"), [(3, "ok"), (4, "failed")])
+async def test_a_lone_sample_survives_a_few_refusals(service, num_refusals, status):
+    refusals = iter(["content_filter"] * num_refusals)
+    service.finish = lambda prompt, end: next(refusals, end) if prompt == "Go:one" else end
+    job = service.job("weave", {}, input={"chat": False})
+    job["search"]["n_expand"] = 1
+    [record] = await run(job, ["Go:"])
+    assert record["status"] == status
