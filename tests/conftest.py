@@ -16,13 +16,16 @@ from tests.support.toy_server import ToyServer  # noqa: E402
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+LIGHT_PLACES = {"orchestrator", "loomwork", "test_services.py", "test_install.py"}
 MODEL_FIXTURES = {"local_url", "vllm_url", "server_url", "reference", "real"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name == "orchestrator" and MODEL_FIXTURES.isdisjoint(item.fixturenames):
+        if LIGHT_PLACES.intersection(item.path.parts[-2:]) and MODEL_FIXTURES.isdisjoint(
+            item.fixturenames
+        ):
             item.add_marker("light")
 
 
