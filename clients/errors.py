@@ -13,6 +13,10 @@ class Refused(JobError):
     """A server will not take our key, or lacks the route or the model."""
 
 
+class NotServed(JobError):
+    """A server lists its models, and the one that is wanted is not among them."""
+
+
 class Unreachable(JobError):
     """A server does not answer at the start of a run."""
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from loomwork.clients.errors import BadReply, JobError
+from loomwork.clients.errors import BadReply, NotServed
 from loomwork.clients.http import Transport
 from loomwork.clients.wire import Quantize
 
@@ -50,10 +50,10 @@ async def verify_listed(transport: Transport, model: str, api_path: str = "/v1")
         raise BadReply(f"{transport.url} sent a list of models without {model}")
 
 
-def not_served(url: str, name: str | None, listing: Sequence[Card]) -> JobError:
+def not_served(url: str, name: str | None, listing: Sequence[Card]) -> NotServed:
     names = [card.id for card in listing]
     if (num_more := len(names) - _MAX_NAMES_SHOWN) > 0:
         nearest = difflib.get_close_matches(name or "", names, _MAX_NAMES_SHOWN, cutoff=0)
         names = [*nearest, f"and {num_more} more"]
     wanted = "name one with --model" if name is None else f"not {name}"
-    return JobError(f"{url} serves {', '.join(names) or 'nothing'}: {wanted}")
+    return NotServed(f"{url} serves {', '.join(names) or 'nothing'}: {wanted}")

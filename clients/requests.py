@@ -1,6 +1,7 @@
 """What the orchestrator asks of a model and what it gets back, in no server's dialect."""
 
 from collections.abc import Iterable
+from enum import StrEnum
 from typing import Literal, Self, TypeAlias
 
 from msgspec import Struct
@@ -53,6 +54,14 @@ class Usage(Struct):
     prompt_tokens: int = 0
 
 
+class Route(StrEnum):
+    """How a pair of models came by a token."""
+
+    SMALL = "s"  # it was not routed
+    AGREED = "a"  # it was, and is what the small model alone would have chosen
+    MISMATCHED = "m"
+
+
 class Sampling(Struct, frozen=True):
     """Continue a prompt `n` times."""
 
@@ -64,6 +73,7 @@ class Sampling(Struct, frozen=True):
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
+    trace_top_k: int = 0  # of each model of a pair, at each token
 
 
 class Sample(Struct, frozen=True, gc=False):
@@ -72,6 +82,7 @@ class Sample(Struct, frozen=True, gc=False):
     `token_ids` and `logprobs` include whatever ended it. If `ends_mid_character`, `text` may lack
     its last characters. `logprobs` is empty unless all are known. A server with no tokenizer gives
     `num_tokens` in place of `token_ids`, may leave the stop string out, and may refuse.
+    A pair gives a `Route` for each token, and if asked a trace, which stays JSON to stay small.
     """
 
     text: str
@@ -80,6 +91,8 @@ class Sample(Struct, frozen=True, gc=False):
     finish: Literal["eos", "stop", "length", "refused"]
     ends_mid_character: bool = False
     num_tokens: int = 0
+    routing: str = ""
+    trace: tuple[bytes, ...] = ()
 
     @property
     def size(self) -> int:

@@ -60,9 +60,9 @@ class VllmClient:
     async def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Sample]]:
         """`sampling.n` samples for each prompt. Only the first four stop strings are sent."""
         n = sampling.n if sampling.temperature >= _MIN_TEMPERATURE else 1
-        fields = _sampling_fields(sampling)
+        fields = _sampling_fields(sampling) | {"trace_top_k": sampling.trace_top_k}
         choices = await self.complete(Completion[Sampled], prompts, n=n, **fields)
-        samples = [self._to_sample(choice, sampling.max_tokens) for choice in choices]
+        samples = [self._to_sample(choice, sampling) for choice in choices]
         return [samples[i : i + n] * (sampling.n // n) for i in range(0, len(samples), n)]
 
     async def stream(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[wire.Choice]:
@@ -118,22 +118,29 @@ class VllmClient:
             raise self.bad_reply(f"{len(choices)} choices where {len(prompts) * n} were asked for")
         return choices
 
-    def _to_sample(self, choice: Sampled, max_tokens: int) -> Sample:
-        ids, logprobs = choice.token_ids, choice.logprobs
+    def _to_sample(self, choice: Sampled, sampling: Sampling) -> Sample:
+        ids, logprobs, max_tokens = choice.token_ids, choice.logprobs, sampling.max_tokens
         if not ids or logprobs is None:
             raise self.bad_reply("no token ids or no log-probabilities")
         if not len(ids) == len(logprobs.tokens) == len(logprobs.token_logprobs) <= max_tokens:
             raise self.bad_reply("the wrong number of tokens or log-probabilities")
         self.check_logprobs(logprobs.token_logprobs)
+        routing, trace = choice.routing, tuple(map(bytes, choice.trace))
+        is_traced = bool(sampling.trace_top_k)
+        if (routing and len(routing) != len(ids)) or len(trace) != len(ids) * is_traced:
+            raise self.bad_reply("a pair's routes or trace for the wrong number of tokens")
+        text, ends_mid_character = choice.text, False
+        finish: Literal["eos", "stop", "length"]
         if isinstance(choice.stop_reason, str):
-            return Sample(choice.text + choice.stop_reason, ids, logprobs.token_logprobs, "stop")
-        finish: Literal["eos", "length"] = "eos" if choice.finish_reason == "stop" else "length"
-        # A token that ends inside a character is listed as "" or U+FFFD, and its text is withheld.
-        last = logprobs.tokens[-1]
-        is_whole = bool(last) and REPLACEMENT not in last and choice.text.endswith(last)
-        return Sample(
-            choice.text, ids, logprobs.token_logprobs, finish, finish == "length" and not is_whole
-        )
+            text, finish = text + choice.stop_reason, "stop"
+        elif choice.finish_reason == "stop":
+            finish = "eos"
+        else:
+            # A token that ends inside a character is listed as "" or U+FFFD. Its text is withheld.
+            finish, last = "length", logprobs.tokens[-1]
+            ends_mid_character = not (last and REPLACEMENT not in last and text.endswith(last))
+        values = logprobs.token_logprobs
+        return Sample(text, ids, values, finish, ends_mid_character, 0, routing, trace)
 
     def _to_reading(self, choice: Read, keys: list[str]) -> Reading:
         num_prompt_tokens = choice.num_prompt_tokens

@@ -26,6 +26,8 @@ class Sampled(Choice):
     stop_reason: str | int | None = None
     logprobs: SampledLogprobs | None = None
     token_ids: list[int] | None = None
+    routing: str = ""
+    trace: tuple[Raw, ...] = ()
 
 
 class NamedLogprobs(Struct, gc=False):

@@ -6,7 +6,7 @@ ignore it.
 
 from typing import Annotated, Generic, Literal, TypeGuard, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from loomwork.clients.requests import Message
 
@@ -14,6 +14,7 @@ MAX_STOP_STRINGS = 4
 MAX_NAMED_TOKENS = 128
 MAX_TOP_LOGPROBS = 20
 MAX_NEXT_LOGPROBS = 2500  # the local process's own limit, for a completion of one token
+MAX_TRACED_TOKENS = 1000
 MAX_PROMPTS = 1024
 MAX_CHOICES = 16384
 MAX_FACTOR = 100  # on logits, by temperature or penalty: far from overflowing float32
@@ -94,6 +95,11 @@ class CompletionRequest(SamplingRequest):
     add_special_tokens: bool = True
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    trace_top_k: Annotated[int, Meta(ge=0, le=MAX_TRACED_TOKENS)] = 0  # a pair's extension
+
+    @property
+    def is_a_reading(self) -> bool:
+        return bool(self.logprob_token_ids) or self.prompt_logprobs is not None
 
 
 class Logprobs(Struct):
@@ -108,6 +114,20 @@ class PromptLogprob(Struct):
     decoded_token: str
 
 
+class Likeliest(Struct):
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+class TracedToken(Struct):
+    token_id: int
+    token: str
+    routed: bool
+    mismatched: bool
+    small: Likeliest
+    large: Likeliest
+
+
 class Choice(Struct):
     index: int
     text: str
@@ -117,6 +137,9 @@ class Choice(Struct):
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[dict[int, PromptLogprob] | None] | None = None
+    # A pair's extensions. Each has an entry for each token: a `Route`, and a `TracedToken`.
+    routing: str | UnsetType = UNSET
+    trace: list[Raw] | UnsetType = UNSET
 
 
 class Usage(Struct):

@@ -19,7 +19,7 @@ from loomwork.orchestrator.job_file import load_job
 from loomwork.orchestrator.progress import Event, EventSink, Progress
 from loomwork.orchestrator.runner import run_job
 from loomwork.orchestrator.shards import Shard
-from loomwork.orchestrator.store import read_results, read_status, read_tree
+from loomwork.orchestrator.store import read_results, read_status, read_traces, read_tree
 from loomwork.orchestrator.survey import survey
 from loomwork.orchestrator.tree import Node, Step
 from loomwork.servers.launcher import provider_for
@@ -33,6 +33,7 @@ __all__ = [
     "load_job",
     "read_results",
     "read_status",
+    "read_traces",
     "read_tree",
     "run",
     "stream",

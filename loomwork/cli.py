@@ -1,9 +1,11 @@
 """The `loomwork` command. Each command imports what it needs, so that `--help` is quick."""
 
+import importlib.util
 import json
 import logging
 import os
 import sys
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -21,6 +23,8 @@ ServerOption = Annotated[
     list[str] | None,
     Option(metavar="URL", help="An OpenAI-style server. Without one, models run here."),
 ]
+FoldersArgument = Annotated[list[Path], Argument(metavar="DIR...", help="Run folders.")]
+JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 app = typer.Typer(
     help="Turn a file of prompts into a training set by tree search.",
@@ -82,7 +86,7 @@ def run(
 @app.command()
 def status(
     folder: Annotated[Path, Argument(metavar="DIR", help="A run folder.")],
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Show how far a run has come, while it goes or afterwards."""
     from loomwork.orchestrator.store.reader import read_status
@@ -93,8 +97,55 @@ def status(
 
 
 @app.command()
+def export(
+    folders: FoldersArgument,
+    format: Annotated[Literal["traces"], Option(help="A pair's tokens, with both models' top k.")],
+    to: Annotated[Path, Option(metavar="FILE", help="The JSON Lines file to write.")],
+) -> None:
+    """Write what runs have finished so far to a file."""
+    from loomwork.orchestrator.export import export_traces
+
+    print(printable(f"wrote {export_traces(folders, to):,} {format} to {to}"), file=sys.stderr)
+
+
+@app.command()
+def train_router(
+    folders: FoldersArgument,
+    to: Annotated[Path, Option(metavar="FILE", help="The router's JSON file.")],
+    held_out: Annotated[
+        float, Option(metavar="SHARE", min=0.01, max=0.99, help="Of the rows, to test it on.")
+    ] = 0.2,
+    seed: Annotated[int, Option(metavar="N", min=0, help="Chooses the rows and tokens.")] = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Train a pair's SVM router on the traces of runs, and report how it does on held-out rows."""
+    if importlib.util.find_spec("sklearn") is None:
+        raise JobError(
+            "train-router needs scikit-learn: install Loomwork with its `models` or `router` extra "
+            '(pip install ".[router]" in a clone)'
+        )
+    from loomwork.orchestrator.export import replacing
+    from loomwork.orchestrator.svm_training import train_svm
+    from loomwork.terminal.router import describe
+
+    with replacing(to) as file:
+        svm, report = train_svm(folders, held_out, seed)
+        file.write(svm.model_dump_json().encode() + b"\n")
+    print(json.dumps(asdict(report)) if as_json else describe(report))
+
+
+@app.command()
 def serve(
-    models: Annotated[list[str], Argument(metavar="MODEL...", help="Hub names or folders.")],
+    models: Annotated[
+        list[str] | None, Argument(metavar="[MODEL]...", help="Hub names or folders.")
+    ] = None,
+    job: Annotated[
+        Path | None, Option(metavar="JOB.toml", help="Serve this job's collaborating pair.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="As in generator.collaborate.router=margin."),
+    ] = None,
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000,
     host: Annotated[
         str, Option(metavar="ADDRESS", help="Any but loopback needs a key in LOOMWORK_API_KEY.")
@@ -116,15 +167,18 @@ def serve(
 ) -> None:
     """Serve models in vLLM's dialect of the OpenAI API, and print the URL once they are ready."""
     from loomwork.orchestrator.access import api_key
+    from loomwork.orchestrator.hosting import hosting_to_serve
+    from loomwork.orchestrator.job_file import load_job
     from loomwork.orchestrator.settings.models import LoadSettings
     from loomwork.servers.serve import serve
 
     logging.basicConfig(format="%(asctime)s %(message)s")
-    settings = LoadSettings(
+    loading = LoadSettings(
         dtype=dtype, quantize=quantize, device_map=device_map, trust_remote_code=trust_remote_code
     )
-    announce = partial(print, flush=True)
-    serve(dict.fromkeys(models, settings), cache_gib, announce, host, port, api_key())
+    of_pairs = load_job(job or {}, _overrides({}, settings)) if job or settings else None
+    hosting = hosting_to_serve(models or [], of_pairs, loading, cache_gib)
+    serve(hosting, partial(print, flush=True), host, port, api_key())
 
 
 @app.command()

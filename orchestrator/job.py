@@ -4,6 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from loomwork.orchestrator.settings.collaborate import CollaborateSettings
 from loomwork.orchestrator.settings.launch import LaunchSettings
 from loomwork.orchestrator.settings.models import GeneratorSettings, ModelSettings
 from loomwork.orchestrator.settings.operation import ClusterSettings, LimitSettings, MetricsSettings
@@ -109,4 +110,5 @@ SECTIONS |= {
     "cluster": ClusterSettings,
     "metrics": MetricsSettings,
     "generator.launch": LaunchSettings,
+    "generator.collaborate": CollaborateSettings,
 }

@@ -47,8 +47,10 @@ def _read(path: Path) -> dict[str, Any]:
         raise JobError(f"{path} is not valid TOML: {error}") from None
     scorers = data.get("scorer")
     sections = [data.get("search"), *(scorers if isinstance(scorers, list) else ())]
+    writers = (data.get(name) for name in ("generator", "prompter"))
+    sections += [each.get("collaborate") for each in writers if isinstance(each, dict)]
     for section in (each for each in sections if isinstance(each, dict)):
-        for name in ("function", "rubric", "strategy"):
+        for name in ("function", "rubric", "strategy", "svm"):
             is_path = isinstance(file := section.get(name), str) and file[:1] not in ("", ":", "~")
             if is_path and (name != "strategy" or ":" in section[name]):
                 section[name] = str(path.parent / section[name])

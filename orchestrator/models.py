@@ -4,14 +4,16 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import urlsplit
 
-from loomwork.clients.errors import JobError
+from loomwork.clients.errors import JobError, NotServed
 from loomwork.clients.http import open_session
 from loomwork.clients.model import Model
 from loomwork.orchestrator.access import reach
+from loomwork.orchestrator.hosting import hosting_for
 from loomwork.orchestrator.job import Job
+from loomwork.orchestrator.pair import Pair, read_pair
 from loomwork.orchestrator.provider import LocalProvider, Order
 from loomwork.orchestrator.scorers.python import PythonScorer, read_function
 from loomwork.orchestrator.settings.models import LoadSettings, ModelSettings
@@ -25,16 +27,19 @@ class Models:
     by_role: dict[str, Model]  # under the names of `Job.roles`
     python_scorers: dict[int, PythonScorer]  # by the scorer's number
     roles: dict[Model, ModelSettings]  # each distinct model, with its first role's settings
+    pairs: dict[str, Pair | None]  # as `by_role`
+
+    def as_served(self, role: str, settings: S) -> S:
+        """A role's settings, with what its servers and files have settled."""
+        if shares_generator(settings):
+            return settings
+        model, pair = self.by_role[role], self.pairs[role]
+        found = {"collaborate": pair.settings} if pair else {"model": model.name}
+        return settings.model_copy(update={"quantize": model.quantize, **found})
 
 
 def shares_generator(role: ModelSettings) -> bool:
     return isinstance(role, SharingSettings) and role.shares_generator
-
-
-def as_served(settings: S, model: Model) -> S:
-    if shares_generator(settings):
-        return settings
-    return settings.model_copy(update={"model": model.name, "quantize": model.quantize})
 
 
 async def with_default_model(job: Job, provider: LocalProvider) -> Job:
@@ -48,6 +53,11 @@ async def with_default_model(job: Job, provider: LocalProvider) -> Job:
 async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> AsyncIterator[Models]:
     """Roles with the same model and servers share one `Model`, with the first one's settings."""
     roles = {name: job.generator if shares_generator(r) else r for name, r in job.roles.items()}
+    pairs = {name: read_pair(role) for name, role in roles.items()}
+    local = [(r, pairs[name]) for name, r in roles.items() if not (r.servers or r.launch)]
+    for name, pair in pairs.items():
+        if pair:  # to its server, a pair is one more model
+            roles[name] = roles[name].model_copy(update={"model": pair.name})
     firsts: dict[object, str] = {}
     owners = {name: firsts.setdefault(_identity(role), name) for name, role in roles.items()}
     distinct = {name: roles[name] for name in firsts.values()}
@@ -60,16 +70,24 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
             )
     order = Order(
         launches={name: role for name, role in distinct.items() if role.launch},
-        local_models=_local_models(roles.values()),
+        local=hosting_for(local, job.local.cache_gib),
         functions={i: read_function(s) for i, s in enumerate(job.scorer) if s.kind == "python"},
     )
     async with open_session() as session:
         # Remote servers first: a wrong URL shows in a moment, and a model loads for a while.
         remote = {name: role for name, role in distinct.items() if role.servers}
-        models = {
-            name: await reach(role, session, [], _has_default_key(role, remote.values()))
-            for name, role in remote.items()
-        }
+        models = {}
+        for name, role in remote.items():
+            try:
+                has_key = _has_default_key(role, remote.values())
+                models[name] = await reach(role, session, [], has_key)
+            except NotServed as error:
+                if not pairs[name]:
+                    raise
+                raise JobError(
+                    f"{error}. That name stands for the settings in [{name}.collaborate]: "
+                    "start the server with the same ones, by `loomwork serve --job`"
+                ) from None
         async with provider.start(order, log_file) as started:
             for name, role in distinct.items():
                 if not role.servers:
@@ -87,6 +105,7 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
                     for i, function in order.functions.items()
                 },
                 {models[name]: role for name, role in distinct.items()},
+                pairs,
             )
 
 
@@ -110,17 +129,3 @@ def _identity(role: ModelSettings) -> object:
     if role.launch:
         return role.model, role.launch.model_dump_json(), role.dtype, role.trust_remote_code
     return role.model, *role.servers
-
-
-def _local_models(roles: Iterable[ModelSettings]) -> dict[str, LoadSettings]:
-    """A model is loaded once, with the settings that any of its roles gives."""
-    given: dict[str, dict[str, Any]] = {}
-    for role in roles:
-        if role.model and not (role.servers or role.launch):
-            merged = given.setdefault(role.model, {})
-            own = role.model_dump(include=set(LoadSettings.model_fields), exclude_defaults=True)
-            # Leaving this one out is a choice too: it asks for the whole weights.
-            for name, value in (own | {"quantize": role.quantize}).items():
-                if merged.setdefault(name, value) != value:
-                    raise JobError(f"{role.model} is given two values of {name}")
-    return {model: LoadSettings(**settings) for model, settings in given.items()}

@@ -6,7 +6,7 @@ from loomwork.clients.log import log
 from loomwork.clients.requests import Likelihood
 from loomwork.orchestrator.generator import prepare_writer
 from loomwork.orchestrator.job import Job
-from loomwork.orchestrator.models import Models, as_served
+from loomwork.orchestrator.models import Models
 from loomwork.orchestrator.next_tokens import NextTokens
 from loomwork.orchestrator.own_strategy import load_strategy
 from loomwork.orchestrator.progress import EventSink, Progress
@@ -55,16 +55,18 @@ async def _prepare_writers(job: Job, models: Models) -> tuple[Writer, Writer, di
     model, resolved = models.by_role.get("generator"), dict[str, Any]()
     if job.search.strategy == "score":
         reader = Writer(job.generator, None, PromptBuilder(job.input, None, bool(job.input.chat)))
-        return reader, reader, {"generator": as_served(job.generator, model)} if model else {}
+        if model:
+            resolved["generator"] = models.as_served("generator", job.generator)
+        return reader, reader, resolved
     assert model
     first = generator = await prepare_writer("generator", job.generator, job.input, job, model)
-    resolved["generator"] = as_served(generator.settings, model)
+    resolved["generator"] = models.as_served("generator", generator.settings)
     resolved["input"] = job.input.model_copy(update={"chat": generator.prompts.chat})
     if job.search.strategy == "propose" and model.abilities.dialect == "vllm":
         await model.check(Likelihood())  # for the candidates' perplexity
     if job.prompter:
         model = models.by_role["prompter"]
         first = await prepare_writer("prompter", job.prompter, job.prompter, job, model)
-        settings = as_served(first.settings, model)
+        settings = models.as_served("prompter", first.settings)
         resolved["prompter"] = settings.model_copy(update={"chat": first.prompts.chat})
     return first, generator, resolved

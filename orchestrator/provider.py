@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from loomwork.orchestrator.hosting import Hosting
 from loomwork.orchestrator.scorers.python import Function, ScoreFunction
-from loomwork.orchestrator.settings.models import LoadSettings, ModelSettings
+from loomwork.orchestrator.settings.models import ModelSettings
 
 
 @dataclass(frozen=True)
 class Order:
     launches: Mapping[str, ModelSettings]  # by the name of the role
-    local_models: Mapping[str, LoadSettings]
+    local: Hosting
     functions: Mapping[int, Function]  # by the number of the scorer
 
 

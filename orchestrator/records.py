@@ -1,12 +1,20 @@
 """The shapes in which rows, results and trees leave a run. `docs/runs.md` describes them."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
-from msgspec import UNSET, Struct, UnsetType, field
+from msgspec import UNSET, Raw, Struct, UnsetType, field
 
-from loomwork.clients.requests import Usage
-from loomwork.orchestrator.tree import Finish, Node
+from loomwork.clients.requests import Route, Usage
+from loomwork.orchestrator.tree import Finish, Node, Step
+
+
+class Collaboration(Struct):
+    """Counts of the tokens that a pair wrote."""
+
+    tokens: int
+    routed: int
+    mismatched: int
 
 
 class Result(Struct, omit_defaults=True):
@@ -17,6 +25,7 @@ class Result(Struct, omit_defaults=True):
     finish: Finish | Literal["budget"]
     truncated: bool = False
     details: dict[str, Any] | None = None
+    collaboration: Collaboration | UnsetType = UNSET
 
 
 class RowRecord(Struct):
@@ -30,6 +39,27 @@ class RowRecord(Struct):
     results: list[Result] = []
     usage: Usage = field(default_factory=Usage)
     details: dict[str, Any] | UnsetType = UNSET
+    collaboration: Collaboration | UnsetType = UNSET
+
+
+class Searched(NamedTuple):
+    """All that is kept of a row."""
+
+    record: RowRecord
+    tree: dict[str, Any] | None = None
+    traces: list[list[Raw]] | None = None  # for each result, a `TracedToken` for each token
+
+
+def count_routes(steps: Iterable[Step]) -> Collaboration | UnsetType:
+    if not (routing := "".join([step.routing for step in steps])):
+        return UNSET
+    num_routed = len(routing) - routing.count(Route.SMALL)
+    return Collaboration(len(routing), num_routed, routing.count(Route.MISMATCHED))
+
+
+def traces_of(results: Sequence[Node]) -> list[list[Raw]] | None:
+    traces = [[Raw(token) for step in node.steps for token in step.trace] for node in results]
+    return traces if any(traces) else None
 
 
 def to_result(node: Node) -> Result:
@@ -42,12 +72,13 @@ def to_result(node: Node) -> Result:
         node.step.finish or "budget",
         score.truncated if score else False,
         node.details,
+        count_routes(node.steps),
     )
 
 
 def describe_node(node: Node) -> dict[str, Any]:
     score, parent = node.score, node.parent or node.origin
-    return {
+    described = {
         "node": node.id,
         "parent": parent.id if parent else None,
         "keep": node.step.keep,
@@ -61,6 +92,9 @@ def describe_node(node: Node) -> dict[str, Any]:
         "truncated": score.truncated if score else False,
         "details": node.details,
     }
+    if node.step.routing:
+        described["routing"] = node.step.routing
+    return described
 
 
 def describe_tree(prompt: str, nodes: Sequence[Node], results: Sequence[Node]) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from loomwork.orchestrator.settings.models import ModelSettings
 _MAY_CHANGE = ModelSettings.model_fields.keys() - {"model", "quantize", "context_tokens"}
 # A Python scorer is known by its source and its name, wherever the file now is.
 _MAY_CHANGE |= {"function", "workers", "concurrency", "gpus"}
-_MAY_CHANGE |= {"rubric"}  # likewise, by its text
+_MAY_CHANGE |= {"rubric", "svm"}  # likewise, by what they hold
+_MAY_CHANGE |= {"collaborate"}  # it is compared as a section of its own
 _UNSET: dict[str, str | None] = dict.fromkeys(["model", "quantize", "top_k", "source_hash"])
 _UNSET |= dict.fromkeys(["chat", "method"], "auto")
 
@@ -25,8 +26,9 @@ def continued(job: Job, stored: Job) -> Job:
         if scorer.kind != was["kind"]:
             raise _changed([f"scorer.{i}.kind was {was['kind']!r} and is now {scorer.kind!r}"])
         if scorer.kind == "python":
-            if not was["function"].endswith(f":{scorer.name}"):
-                raise _changed([f"scorer.{i}.function was {was['function']!r}"])
+            _check_function(f"scorer.{i}.", was, new["scorer"][i])
+        elif stored.generator.collaborate:
+            continue  # its `model` is only half of it
         # The same judge may be written as the generator or by name.
         elif shares_generator(scorer) and was["model"] == stored.generator.model:
             was["model"] = None
@@ -39,6 +41,12 @@ def continued(job: Job, stored: Job) -> Job:
         sections.append(("prompter.", old["prompter"], new["prompter"]))
     elif job.prompter or stored.prompter:
         raise _changed(["a prompter was added or removed"])
+    for prefix, was, now in sections[:]:
+        if was.get("collaborate") and now["collaborate"]:
+            sections.append((f"{prefix}collaborate.", was["collaborate"], now["collaborate"]))
+            _check_function(*sections[-1])
+        elif was.get("collaborate") or now.get("collaborate"):
+            raise _changed([f"{prefix}collaborate was added or removed"])
     was, name = stored.search.strategy, job.search.strategy.rpartition(":")[2]
     if job.search.is_own and was.endswith(f":{name}"):  # known by its source, as a scorer is
         old["search"]["strategy"] = job.search.strategy
@@ -47,6 +55,12 @@ def continued(job: Job, stored: Job) -> Job:
     if changes:
         raise _changed(changes)
     return Job.model_validate(new)
+
+
+def _check_function(prefix: str, was: dict[str, Any], now: dict[str, Any]) -> None:
+    names = {each["function"].rpartition(":")[2] for each in (was, now) if each["function"]}
+    if len(names) > 1:
+        raise _changed([f"{prefix}function was {was['function']!r}"])
 
 
 def _merge(was: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -101,11 +101,12 @@ class _Rows:
     async def _run_row(self, index: int, row: Any, ticket: Ticket) -> None:
         search, store, progress = self._searcher.search, self._store, self._searcher.progress
         try:
-            record, tree = await search(index, row, ticket, store.journal(index))
+            searched = await search(index, row, ticket, store.journal(index))
         except Diverged:
             log.warning("the journal does not match this row, which starts again", row=index)
             store.drop_journal(index)
-            record, tree = await search(index, row, ticket, store.journal(index))
+            searched = await search(index, row, ticket, store.journal(index))
+        record = searched.record
         if record.error:
             log.warning("row failed", row=index, reason=record.error)
         async with self._unsaved:
@@ -113,4 +114,4 @@ class _Rows:
             progress.live_shares.pop(index, None)
             progress.statuses[record.status] += 1
             progress.num_new_rows += 1
-            await self._announcer.announce(store.save(record, tree), store.committed)
+            await self._announcer.announce(store.save(searched), store.committed)

@@ -14,7 +14,14 @@ from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Journal
 from loomwork.orchestrator.next_tokens import NextTokens
 from loomwork.orchestrator.progress import EventSink, Progress
-from loomwork.orchestrator.records import RowRecord, describe_tree, to_result
+from loomwork.orchestrator.records import (
+    RowRecord,
+    Searched,
+    count_routes,
+    describe_tree,
+    to_result,
+    traces_of,
+)
 from loomwork.orchestrator.scene import Writer
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Scorer
@@ -33,9 +40,7 @@ class Searcher:
     progress: Progress
     on_event: EventSink | None
 
-    async def search(
-        self, index: int, row: Any, ticket: Ticket, journal: Journal
-    ) -> tuple[RowRecord, dict[str, Any] | None]:
+    async def search(self, index: int, row: Any, ticket: Ticket, journal: Journal) -> Searched:
         record = RowRecord(index, row, "ok")
         try:
             context = Context(
@@ -56,14 +61,15 @@ class Searcher:
             chosen = await gather(self._finish(context, node) for node in chosen)
         except RowError as error:
             record.status, record.error = "failed", str(error)
-            return record, None
+            return Searched(record)
         if not context.keeps_order:
             chosen = sorted(chosen, key=lambda node: -node.value)
         record.results = [to_result(node) for node in chosen]
+        record.collaboration = count_routes(node.step for node in context.nodes)
         tree = describe_tree(context.prompt_of(context.root), context.nodes, chosen)
         for node in context.nodes:
             node.children.clear()  # with no cycles, the tree is freed without the collector
-        return record, tree
+        return Searched(record, tree, traces_of(chosen))
 
     async def _finish(self, context: Context, node: Node) -> Node:
         while self.job.search.complete and not node.has_ended:  # a server may cap a request

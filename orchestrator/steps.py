@@ -25,6 +25,7 @@ _MAX_CHAR_BYTES = 4
 def sampling_for(
     settings: GeneratorSettings, n: int, max_tokens: int, min_tokens: int, with_stop: bool = True
 ) -> Sampling:
+    pair = settings.collaborate
     return Sampling(
         n,
         max_tokens,
@@ -34,6 +35,7 @@ def sampling_for(
         settings.top_p,
         settings.repetition_penalty,
         tuple(settings.stop) if with_stop else (),
+        pair.trace_top_k if pair and pair.trace else 0,
     )
 
 
@@ -120,8 +122,10 @@ class Stepper:
         keep = len(before)
         while not text.startswith(before[:keep]):
             keep -= 1
-        logprob = sum(sample.logprobs[: len(token_ids)]) if sample.logprobs else None
-        return Step(keep, text[keep:], token_ids, logprob, finish, sample.ends_mid_character)
+        size, is_split = len(token_ids), sample.ends_mid_character
+        logprob = sum(sample.logprobs[:size]) if sample.logprobs else None
+        routing, trace = sample.routing[:size], sample.trace[:size]
+        return Step(keep, text[keep:], token_ids, logprob, finish, is_split, 0, routing, trace)
 
     async def _cut_after(self, delimiter: str, parent: Node, start: int, sample: Sample) -> Sample:
         """As if the server had run out of tokens with the one that finishes the delimiter."""
@@ -133,7 +137,13 @@ class Stepper:
             token_ids = await self._trim(parent, token_ids, end)
             text = await self._decode(parent, token_ids)
         is_split = (await self.model.tokenizer.decode(token_ids[-1:])).endswith(REPLACEMENT)
-        return Sample(text[start:], token_ids, sample.logprobs, "length", is_split)
+        return replace(
+            sample,
+            text=text[start:],
+            token_ids=token_ids,
+            finish="length",
+            ends_mid_character=is_split,
+        )
 
     async def _trim(self, parent: Node, token_ids: list[int], num_chars: int) -> list[int]:
         """The fewest of the tokens that make the response `num_chars` long."""

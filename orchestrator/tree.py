@@ -16,6 +16,7 @@ class Step(Struct, frozen=True, array_like=True, gc=False):
 
     `keep` is less than the whole when a stop string began in an earlier step. A server with no
     tokenizer gives no `token_ids`, only their number. `logprob` is None if any part is unknown.
+    `routing` and `trace` are those of a `Sample`.
     """
 
     keep: int
@@ -25,6 +26,8 @@ class Step(Struct, frozen=True, array_like=True, gc=False):
     finish: Finish | None = None
     ends_mid_character: bool = False
     num_text_tokens: int = 0
+    routing: str = ""
+    trace: tuple[bytes, ...] = ()
 
     @property
     def num_tokens(self) -> int:
@@ -92,7 +95,12 @@ class Node:
 
     @property
     def token_ids(self) -> list[int]:
-        return [i for node in reversed(list(self.lineage())) for i in node.step.token_ids]
+        return [token_id for step in self.steps for token_id in step.token_ids]
+
+    @property
+    def steps(self) -> list[Step]:
+        """From the start of the response to here."""
+        return [node.step for node in self.lineage()][::-1]
 
     def lineage(self) -> Iterator[Node]:
         """This node, then its ancestors up to the root."""

@@ -58,6 +58,8 @@ class _Routes:
         self, body_type: type[S], begin: Callable[[S, Engine], Generation], request: web.Request
     ) -> web.StreamResponse:
         body, engine = await self._read(request, body_type)
+        if isinstance(body, wire.CompletionRequest) and body.is_a_reading:
+            engine = engine.reader
         generation = begin(body, engine)
         if not body.stream:
             await self._loop.complete(engine, generation.sequences)

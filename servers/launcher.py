@@ -55,10 +55,10 @@ class Launcher:
             for name, role in order.launches.items()
             for replica in vllm_replicas(name, role, log_file)
         ]
-        if order.local_models:
+        if order.local.models:
             if self._is_here:
                 require_local_extra()
-            processes = local_processes(order.local_models, self._job, log_file)
+            processes = local_processes(order.local, self._job, log_file)
             servers += [(started.local_urls, *process) for process in processes]
         workers = []
         for number, function in order.functions.items():
@@ -81,7 +81,7 @@ class Launcher:
                 door = await stack.enter_async_context(site.door())
                 urls.append(door.url)
                 keepers.append(server_keeper(site, slot, program, door))
-            if models := [*(role.model for role in order.launches.values()), *order.local_models]:
+            if models := [*(role.model for role in order.launches.values()), *order.local.models]:
                 log.info("loading models (the first use downloads them)", models=models)
             async with running(keepers):
                 yield started

@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 import uvloop
@@ -17,7 +17,8 @@ from aiohttp import web
 
 from loomwork.clients.errors import JobError
 from loomwork.clients.log import log
-from loomwork.orchestrator.settings.models import API_KEY_VARIABLE, LoadSettings
+from loomwork.orchestrator.hosting import Hosting
+from loomwork.orchestrator.settings.models import API_KEY_VARIABLE
 
 
 def require_local_extra() -> None:
@@ -30,8 +31,7 @@ def require_local_extra() -> None:
 
 
 def serve(
-    models: Mapping[str, LoadSettings],
-    cache_gib: float | None,
+    hosting: Hosting,
     on_ready: Callable[[str], None],
     host: str = "127.0.0.1",
     port: int = 0,
@@ -43,7 +43,7 @@ def serve(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # Huge pages for torch's large tensors, which spares the cache most of its page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    if not any(settings.trust_remote_code for settings in models.values()):
+    if not any(settings.trust_remote_code for settings in hosting.models.values()):
         # transformers and bitsandbytes run kernels from the hub unasked. Only one has a switch.
         os.environ["USE_HUB_KERNELS"] = "0"
         sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
@@ -51,10 +51,10 @@ def serve(
     with _bind(host, port, is_guarded=bool(api_key)) as listener:
         with _long_lived():
             from loomwork.servers.app import create_app
-            from loomwork.servers.engine.core import load_engines
+            from loomwork.servers.engine.assembly import load_engines
             from loomwork.servers.engine.loop import EngineLoop
 
-        engines = load_engines(models, cache_gib)
+        engines = load_engines(hosting)
         for name, engine in engines.items():
             facts = {"context": engine.context_tokens, "shares_prefixes": engine.is_on_the_trie}
             log.info("loaded", model=name, on=engine.description, **facts)

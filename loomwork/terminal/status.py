@@ -15,8 +15,16 @@ def describe(status: dict[str, Any]) -> str:
         ("nodes", f"{status['nodes']:,}"),
         ("tokens", _tokens(usage)),
     ]
+    if counts := status["collaboration"]:
+        routed, mismatched = (
+            f"{counts[name]:,} {name} ({counts[name] / counts['tokens']:.0%})"
+            for name in ("routed", "mismatched")
+        )
+        lines.append(("pair", f"{counts['tokens']:,} tokens, {routed}, {mismatched}"))
     if job:
         generator = job["generator"]["model"]
+        if pair := job["generator"]["collaborate"]:
+            generator += f" with {pair['large']} ({pair['method']}, router {pair['router']})"
         lines.append(("search", f"{job['search']['strategy']}, budget {job['search']['budget']}"))
         lines.append(("generator", generator))
         judges = [scorer for scorer in job["scorer"] if scorer["kind"] == "questions"]

@@ -1,6 +1,6 @@
 """Makes a job's scorers from their settings and connected models."""
 
-from loomwork.orchestrator.models import Models, as_served
+from loomwork.orchestrator.models import Models
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Scorer
 from loomwork.orchestrator.scorers.bayesian import BayesianScorer
@@ -16,7 +16,8 @@ async def create_scorer(
     """The settings come back with the choices that they left open made."""
     if settings.kind == "python":
         return models.python_scorers[number], models.python_scorers[number].settings
-    model = models.by_role[f"scorer.{number}"]
+    role = f"scorer.{number}"
+    model = models.by_role[role]
     scorer: QuestionScorer | BayesianScorer | RewardScorer | PerplexityScorer
     match settings.kind:
         case "questions":
@@ -27,4 +28,4 @@ async def create_scorer(
             scorer = await RewardScorer.create(settings, model, ticket)
         case "perplexity":
             scorer = await PerplexityScorer.create(settings, model, ticket)
-    return scorer, as_served(scorer.settings, model)
+    return scorer, models.as_served(role, scorer.settings)

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from loomwork.clients.abilities import Dialect
 from loomwork.clients.wire import MAX_FACTOR, Quantize
+from loomwork.orchestrator.settings.collaborate import CollaborateSettings
 from loomwork.orchestrator.settings.launch import LaunchSettings
 from loomwork.orchestrator.settings.section import Count, Section, Text
 
@@ -90,6 +91,7 @@ class GeneratorSettings(ModelSettings):
     max_tokens: Count = 256
     min_tokens: int = Field(default=0, ge=0)
     stop: list[Text] = []
+    collaborate: CollaborateSettings | None = None
 
     @property
     def usual_step_tokens(self) -> int:
@@ -102,4 +104,15 @@ class GeneratorSettings(ModelSettings):
             raise ValueError(f"min_tokens is above max_tokens ({self.max_tokens})")
         if self.step_delimiter in self.stop:
             raise ValueError("step_delimiter ends a step and stop a response, so they must differ")
+        return self
+
+    @model_validator(mode="after")
+    def _check_pair(self) -> Self:
+        if self.collaborate and not self.model:
+            raise ValueError("collaborate needs model, which is the small one of the pair")
+        if self.collaborate and self.launch:
+            raise ValueError(
+                "a pair needs whole logits, which vLLM does not give: leave out launch, and the "
+                "pair runs in the local process"
+            )
         return self

@@ -14,10 +14,13 @@ def _check_function(function: str) -> str:
     return function
 
 
+FunctionName = Annotated[str, AfterValidator(_check_function)]
+
+
 class PythonSettings(Section):
     kind: Literal["python"]
     weight: float = 1.0
-    function: Annotated[str, AfterValidator(_check_function)]
+    function: FunctionName
     timeout_seconds: float = Field(default=60.0, gt=0)
     workers: Count = 2
     gpus: int = Field(default=0, ge=0)

@@ -16,7 +16,8 @@ _APPLICATION_ID = int.from_bytes(b"Loom")
 _BUSY_SECONDS = 600
 
 # `rows` is apart from the large `results` so that resume and status read few pages. Its `number`
-# is the order of the lines in results.jsonl. A `tree` is JSON, compressed with zlib.
+# is the order of the lines in results.jsonl. A `tree` and `traces` are JSON, compressed with zlib.
+# Only a row that a pair wrote has a line in `routes`.
 _SCHEMA = f"""
 BEGIN;
 PRAGMA application_id = {_APPLICATION_ID};
@@ -32,6 +33,11 @@ CREATE TABLE rows (
     nodes INTEGER NOT NULL, generated_tokens INTEGER NOT NULL, prompt_tokens INTEGER NOT NULL
 );
 CREATE TABLE results (row INTEGER PRIMARY KEY, line BLOB NOT NULL, tree BLOB);
+CREATE TABLE routes (
+    row INTEGER PRIMARY KEY, tokens INTEGER NOT NULL, routed INTEGER NOT NULL,
+    mismatched INTEGER NOT NULL
+);
+CREATE TABLE traces (row INTEGER PRIMARY KEY, traces BLOB NOT NULL);
 COMMIT;
 """
 

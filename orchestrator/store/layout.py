@@ -25,6 +25,13 @@ def process_log(model_log: Path, process: str) -> Path:
     return model_log.with_stem(f"{model_log.stem}-{process.replace(' ', '-')}")
 
 
+def belongs_to_a_run(path: Path) -> bool:
+    path = path.resolve()
+    return (
+        path.name in (DATABASE, RESULTS, LOCK, LOG, MODEL_LOG) and (path.parent / DATABASE).exists()
+    )
+
+
 @asynccontextmanager
 async def claim(folder: Path) -> AsyncIterator[None]:
     """Make the folder if need be, and lock it. The kernel frees the lock when its holder dies."""

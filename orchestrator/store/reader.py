@@ -22,6 +22,7 @@ def read_status(folder: str | Path) -> dict[str, Any]:
         [totals] = db.execute(
             "SELECT total(nodes), total(generated_tokens), total(prompt_tokens) FROM rows"
         )
+        [routes] = db.execute("SELECT total(tokens), total(routed), total(mismatched) FROM routes")
         [(num_started,)] = db.execute("SELECT count(DISTINCT row) FROM journal")
         failures = db.execute(
             "SELECT line FROM rows CROSS JOIN results USING (row) WHERE status = 'failed' LIMIT ?",
@@ -32,12 +33,14 @@ def read_status(folder: str | Path) -> dict[str, Any]:
     is_done = total_rows is not None and num_done >= total_rows
     nodes, generated_tokens, prompt_tokens = map(int, totals)
     records = [msgspec.json.decode(line) for (line,) in failures]
+    collaboration = dict(zip(("tokens", "routed", "mismatched"), map(int, routes), strict=True))
     return {
         "state": "running" if layout.is_running(folder) else "done" if is_done else "stopped",
         "rows": {"total": total_rows, "done": num_done, "started": num_started}
         | {status: statuses.get(status, 0) for status in ("ok", "rejected", "failed")},
         "nodes": nodes,
         "usage": {"generated_tokens": generated_tokens, "prompt_tokens": prompt_tokens},
+        "collaboration": collaboration if collaboration["tokens"] else None,
         "models": spent or {},
         "failures": [{"row": record["row"], "error": record["error"]} for record in records],
         "job": job,
@@ -62,3 +65,23 @@ def read_tree(folder: str | Path, row: int) -> dict[str, Any]:
         raise JobError(f"{folder} has no tree for row {row}")
     tree: dict[str, Any] = msgspec.json.decode(zlib.decompress(found[0]))
     return tree
+
+
+def read_traces(folder: str | Path) -> Iterator[dict[str, Any]]:
+    """The trace of each result that has one, in the order of the input."""
+    for trace in read_undecoded_traces(folder):
+        yield trace | {"tokens": msgspec.json.decode(trace["tokens"])}
+
+
+def read_undecoded_traces(folder: str | Path) -> Iterator[dict[str, Any]]:
+    """With `tokens` left as JSON."""
+    query = "SELECT row, line, traces FROM traces JOIN results USING (row) WHERE row > ?"
+    with database.connect(Path(folder)) as db:
+        row = -1
+        while page := db.execute(f"{query} ORDER BY row LIMIT 1", (row,)).fetchall():
+            [(row, line, packed)] = page
+            record = msgspec.json.decode(line)
+            traces = msgspec.json.decode(zlib.decompress(packed), type=list[msgspec.Raw])
+            for number, (result, tokens) in enumerate(zip(record["results"], traces, strict=True)):
+                place = {"row": row, "input": record["input"], "result": number}
+                yield place | {"text": result["text"], "tokens": tokens}

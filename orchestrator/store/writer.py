@@ -19,7 +19,7 @@ from loomwork.clients.tasks import task_group
 from loomwork.orchestrator.hashing import row_digest
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Entry, Journal
-from loomwork.orchestrator.records import RowRecord
+from loomwork.orchestrator.records import Searched
 from loomwork.orchestrator.shards import Shard
 from loomwork.orchestrator.spending import Spent
 from loomwork.orchestrator.store import database, layout
@@ -118,16 +118,21 @@ class RunStore:
     def drop_journal(self, row: int) -> None:
         self._write("DELETE FROM journal WHERE row = ?", row)
 
-    def save(self, record: RowRecord, tree: dict[str, Any] | None) -> bytes:
+    def save(self, searched: Searched) -> bytes:
         """Replace a row's journal with its result, in the next commit. Returns its line."""
+        record, tree, traces = searched
         row, usage = record.row, record.usage
         line = msgspec.json.encode(record) + b"\n"
-        packed_tree = zlib.compress(msgspec.json.encode(tree), 1) if tree else None
         counts = len(line), record.nodes, usage.generated_tokens, usage.prompt_tokens
         summary = row, _input_hash(row, record.input), record.status, *counts
         self.drop_journal(row)
         self._write("INSERT INTO rows VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", *summary)
-        self._write("INSERT INTO results VALUES (?, ?, ?)", row, line, packed_tree)
+        self._write("INSERT INTO results VALUES (?, ?, ?)", row, line, tree and _pack(tree))
+        if record.collaboration:
+            routes = msgspec.structs.astuple(record.collaboration)
+            self._write("INSERT INTO routes VALUES (?, ?, ?, ?)", row, *routes)
+        if traces:
+            self._write("INSERT INTO traces VALUES (?, ?)", row, _pack(traces))
         self._lines.append(line)
         return line
 
@@ -177,6 +182,10 @@ class RunStore:
             if lines:
                 with self._results_path.open("ab") as results:
                     results.write(b"".join(lines))
+
+
+def _pack(value: object) -> bytes:
+    return zlib.compress(msgspec.json.encode(value), 1)
 
 
 def _input_hash(index: int, row: Any) -> int:

@@ -1,6 +1,7 @@
 """Continuous batching: which sequences run, and which of their tokens each step computes."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loomwork.servers.engine.sequence import Sequence
@@ -9,7 +10,7 @@ from loomwork.servers.engine.trie import TokenTrie, TrieNode
 # Each takes a whole row of logits, which in a large vocabulary is more than its activations.
 MAX_SCORED_TOKENS = 256
 # A request may allow far more tokens than it will write.
-_MAX_RESERVED_TOKENS = 256
+MAX_RESERVED_TOKENS = 256
 
 
 @dataclass
@@ -20,6 +21,15 @@ class Batch:
     tips: dict[Sequence, TrieNode]
     # The sequences whose prompts are being scored, which need the logits all along a span.
     scored: dict[Sequence, TrieNode]
+    # Every running read, with its tip. One that is in `tips` too ends with this step.
+    reads: dict[Sequence, TrieNode]
+
+    def places_read(self, spans: dict[TrieNode, range]) -> Iterator[tuple[Sequence, TrieNode, int]]:
+        """The tokens in `spans` whose logits a read keeps, each as an offset into its node."""
+        for read, tip in self.reads.items():
+            for node, start in _nodes_read(read, tip):
+                if span := spans.get(node):
+                    yield from ((read, node, i) for i in range(max(start, span.start), span.stop))
 
 
 class Batcher:
@@ -59,7 +69,7 @@ class Batcher:
     def plan(self, room: int) -> Batch:
         """Every decoding sequence gets its token; prompts fill the room in order of arrival."""
         self._admit()
-        batch = Batch({}, {}, {})
+        batch = Batch({}, {}, {}, {s: tip for s, tip in self.running.items() if s.num_read})
         room_to_score = MAX_SCORED_TOKENS
         for sequence in sorted(self.running, key=lambda sequence: not sequence.picks):
             tip = self.running[sequence]
@@ -114,6 +124,9 @@ class Batcher:
             reserve = self._reserves[sequence] = self.trie.allocate(0 if tip.ring else num_needed)
             if num_shared < len(tokens):
                 tip = self.trie.extend(tip, tokens[num_shared:], reserve)
+            if sequence.num_read:
+                for node, start in _nodes_read(sequence, tip):
+                    node.num_computed = min(node.num_computed, start)
             del self.waiting[sequence]
             self.running[sequence] = tip
             self.num_prompt_tokens += len(tokens)
@@ -132,7 +145,16 @@ def _final_length(sequence: Sequence) -> int:
 
 
 def _num_to_reserve(sequence: Sequence, length: int) -> int:
-    return min(_final_length(sequence) - length, _MAX_RESERVED_TOKENS)
+    return min(_final_length(sequence) - length, MAX_RESERVED_TOKENS)
+
+
+def _nodes_read(read: Sequence, tip: TrieNode) -> Iterator[tuple[TrieNode, int]]:
+    """Each with the offset from which its logits are wanted."""
+    first = len(read.prompt) - read.num_read
+    for node in tip.lineage():
+        if node.end <= first:
+            break
+        yield node, max(0, first - node.position)
 
 
 def _work_for(tip: TrieNode) -> list[tuple[TrieNode, range]]:

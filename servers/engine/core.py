@@ -1,22 +1,18 @@
 """One served model: its tokenizer and back end, advanced a step at a time."""
 
 import math
-from collections.abc import Mapping
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from loomwork.clients.log import log
-from loomwork.orchestrator.settings.models import LoadSettings
 from loomwork.servers.engine.architectures import context_length
-from loomwork.servers.engine.backend import Backend, CacheBudget
-from loomwork.servers.engine.hardware import Hardware, default_cache_bytes, detect, is_out_of_memory
-from loomwork.servers.engine.loading import LoadedModel, load
-from loomwork.servers.engine.plain import PlainBackend
+from loomwork.servers.engine.backend import Backend
+from loomwork.servers.engine.hardware import Hardware, is_out_of_memory
+from loomwork.servers.engine.loading import LoadedModel
 from loomwork.servers.engine.sampler import pick_tokens
 from loomwork.servers.engine.sequence import Outcome, Sequence
-from loomwork.servers.engine.tree import TreeBackend
+from loomwork.servers.engine.text import token_text
 
 # Advice to clients: with more sequences in flight, their searches would not fit the cache.
 _SLOTS_PER_SEQUENCE = 80
@@ -25,13 +21,11 @@ _REGROWTH = 1 / 32  # of the room in a step, after each one that fits in memory
 
 
 class Engine:
-    @torch.inference_mode()
-    def __init__(self, model: LoadedModel, hardware: Hardware, budget: CacheBudget) -> None:
-        self.backend: Backend = (
-            TreeBackend(model.on_the_trie, model.device, hardware, budget)
-            if model.on_the_trie
-            else PlainBackend(model, hardware, budget)
-        )
+    is_pair = False
+
+    def __init__(self, model: LoadedModel, hardware: Hardware, backend: Backend) -> None:
+        self.backend = backend
+        self.reader = self  # which answers when probabilities are read, and nothing is sampled
         self.task = model.task
         self.config = model.network.config
         self.tokenizer = model.tokenizer
@@ -57,6 +51,9 @@ class Engine:
     def has_work(self) -> bool:
         load = self.backend.load
         return bool(load.waiting or load.running)
+
+    def token_text(self, token_id: int) -> str:
+        return token_text(token_id, self.tokenizer.backend_tokenizer)
 
     def room_after(self, prompt: list[int]) -> int:
         """The most tokens that can be written. Below 1, the prompt itself is too long."""
@@ -103,15 +100,3 @@ class Engine:
         )
         self._room = self._max_room
         return [sequence]
-
-
-def load_engines(models: Mapping[str, LoadSettings], cache_gib: float | None) -> dict[str, Engine]:
-    """An engine for each model name, each with a cache of `cache_gib` on each of its devices."""
-    hardware = detect()
-    loaded = {name: load(name, settings, hardware) for name, settings in models.items()}
-
-    @cache  # the first model's cache must not shrink the budget of the next
-    def budget(device: torch.device) -> int:
-        return int(cache_gib * 2**30) if cache_gib else default_cache_bytes(device, len(loaded))
-
-    return {name: Engine(model, hardware, budget) for name, model in loaded.items()}

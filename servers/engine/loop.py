@@ -88,6 +88,8 @@ class EngineLoop:
     def _report(self, advanced: list[Sequence]) -> None:
         news: dict[_Watcher, dict[Sequence, Snapshot]] = defaultdict(dict)
         for sequence in advanced:
+            if sequence not in self._watchers:  # a pair's read, or one that took several tokens
+                continue
             if sequence.is_over:
                 news[self._watchers.pop(sequence)][sequence] = sequence.snapshot()
             elif (watcher := self._watchers[sequence]).streams:

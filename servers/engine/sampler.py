@@ -2,6 +2,8 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,29 +11,63 @@ from torch import Tensor
 from loomwork.servers.engine.exponentials import LOG2_E, exponentiate_
 from loomwork.servers.engine.sequence import Distribution, Pick, Sequence
 
-_GREEDY_BELOW = 1e-5
 _FOLDS = 4  # halvings, in each round of `top_k`
 # Rows are converted to float32 a few at a time, so that they stay in a CPU's cache.
 _CPU_CHUNK_LOGITS = 2**19
+
+
+class Position(Protocol):
+    """The place of a token that is to be picked, such as the end of a `Sequence`."""
+
+    @property
+    def distribution(self) -> Distribution: ...
+    @property
+    def may_stop(self) -> bool: ...
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def num_top_logprobs(self) -> int: ...
+    @property
+    def named_token_ids(self) -> tuple[int, ...]: ...
+
+
+P = TypeVar("P", bound=Position)
+
+
+class Odds(NamedTuple):
+    """For each row, the tokens that the filters leave, and their probabilities."""
+
+    probabilities: Tensor
+    token_ids: Tensor
 
 
 def pick_tokens(
     logits: Tensor, rows: list[int], sequences: list[Sequence], eos_token_ids: list[int]
 ) -> list[Pick]:
     """`rows[i]` is the row of `logits` for `sequences[i]`. This may overwrite the logits."""
+    return pick_by(_sample, logits, rows, sequences, eos_token_ids)
+
+
+def pick_by(
+    choose: Callable[[Odds, list[P]], Tensor],
+    logits: Tensor,
+    rows: list[int],
+    positions: list[P],
+    eos_token_ids: list[int],
+) -> list[Pick]:
+    """`choose` gives the token ids for positions that have equal distributions."""
     groups: dict[tuple[Distribution, bool], list[int]] = defaultdict(list)
-    for i, sequence in enumerate(sequences):
-        groups[sequence.distribution, sequence.may_stop].append(i)
+    for i, position in enumerate(positions):
+        groups[position.distribution, position.may_stop].append(i)
     row_of = torch.tensor(rows, device=logits.device)
     normalisers = _log_normalisers(logits)[row_of]
-    others = _others(logits, row_of, normalisers, sequences)
+    others = _others(logits, row_of, normalisers, positions)
     token_ids = torch.empty_like(row_of)
     is_one_to_one = len(groups) == 1 and rows == list(range(len(logits)))
-    for (distribution, may_stop), members in groups.items():
+    for members in groups.values():
+        alike = [positions[i] for i in members]
         own = logits if is_one_to_one else logits.index_select(0, row_of[members])
-        if not may_stop:
-            own[:, eos_token_ids] = -torch.inf
-        token_ids[members] = _draw(own, distribution, [sequences[i] for i in members])
+        token_ids[members] = choose(_odds(forbid_(own, alike[0], eos_token_ids), alike), alike)
 
     chosen = (logits[row_of, token_ids] - normalisers).tolist()
     drawn = token_ids.tolist()
@@ -66,14 +102,14 @@ def _log_normalisers(logits: Tensor) -> Tensor:
 
 
 def _others(
-    logits: Tensor, row_of: Tensor, normalisers: Tensor, sequences: list[Sequence]
+    logits: Tensor, row_of: Tensor, normalisers: Tensor, positions: list[P]
 ) -> list[dict[int, float]]:
-    """The log-probabilities that each sequence wants besides its own token's."""
+    """The log-probabilities that each position wants besides its own token's."""
     groups: dict[tuple[int, ...] | int, list[int]] = defaultdict(list)
-    for i, sequence in enumerate(sequences):
-        if wanted := sequence.named_token_ids or sequence.num_top_logprobs:
+    for i, position in enumerate(positions):
+        if wanted := position.named_token_ids or position.num_top_logprobs:
             groups[wanted].append(i)
-    others: list[dict[int, float]] = [{} for _ in sequences]
+    others: list[dict[int, float]] = [{} for _ in positions]
     for wanted, members in groups.items():
         rows = row_of[members]
         if isinstance(wanted, int):
@@ -87,34 +123,61 @@ def _others(
     return others
 
 
-def _draw(logits: Tensor, distribution: Distribution, sequences: list[Sequence]) -> Tensor:
-    """In vLLM's order: allowed tokens, penalty, temperature, top-k, top-p."""
-    if allowed := list(distribution.allowed_token_ids):
+def _sample(odds: Odds, sequences: list[Sequence]) -> Tensor:
+    return draw(odds, [sequence.uniform() for sequence in sequences])
+
+
+def forbid_(logits: Tensor, position: Position, eos_token_ids: list[int]) -> Tensor:
+    """Leave only the tokens that may come at `position`. This may overwrite the logits."""
+    if not position.may_stop:
+        logits[:, eos_token_ids] = -torch.inf
+    if allowed := list(position.distribution.allowed_token_ids):
         logits, unmasked = torch.full_like(logits, -torch.inf), logits
         logits[:, allowed] = unmasked[:, allowed]
+    return logits
+
+
+def _odds(logits: Tensor, positions: list[P]) -> Odds:
+    """In vLLM's order: penalty, temperature, top-k, top-p."""
+    distribution = positions[0].distribution
     if (penalty := distribution.repetition_penalty) != 1:
         logits = logits.to(torch.float32, copy=True)
-        for row, sequence in zip(logits, sequences, strict=True):
-            seen = torch.tensor(sequence.tokens, device=logits.device)
+        for row, position in zip(logits, positions, strict=True):
+            seen = torch.tensor(position.tokens, device=logits.device)
             row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
-    if distribution.temperature < _GREEDY_BELOW:
-        return top_k(logits, 1)[1][:, 0]
+    if distribution.is_greedy:
+        token_ids = top_k(logits, 1)[1]
+        return Odds(torch.ones_like(token_ids, dtype=torch.float32), token_ids)
 
-    candidates = None
     if 0 < distribution.top_k < logits.shape[1]:
-        logits, candidates = top_k(logits, distribution.top_k)
+        logits, token_ids = top_k(logits, distribution.top_k)
     elif distribution.top_p < 1:
-        logits, candidates = logits.sort(descending=True)
+        logits, token_ids = logits.sort(descending=True)
+    else:
+        token_ids = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
     probabilities = (logits.float() / distribution.temperature).softmax(-1)
     if distribution.top_p < 1:
         probabilities *= probabilities.cumsum(-1) - probabilities < distribution.top_p
-    # Inverse transform, so that each sequence's randomness is its own whatever the batch. The
-    # threshold lies in (0, total], so a token of probability 0 is never the first to reach it.
-    totals = probabilities.cumsum(-1)
-    uniforms = torch.tensor([[1 - sequence.uniform()] for sequence in sequences])
-    drawn = torch.searchsorted(totals, uniforms.to(totals.device) * totals[:, -1:])
+        probabilities /= probabilities.sum(-1, keepdim=True)
+    return Odds(probabilities, token_ids)
+
+
+def draw(odds: Odds, uniforms: list[float]) -> Tensor:
+    """By inverse transform, so that each sequence's randomness is its own whatever the batch."""
+    if odds.token_ids.shape[1] == 1:
+        return odds.token_ids[:, 0]
+    # The threshold lies in (0, total], so a token of probability 0 is never the first to reach it.
+    totals = odds.probabilities.cumsum(-1)
+    shares = torch.tensor([[1 - uniform] for uniform in uniforms], device=totals.device)
+    drawn = torch.searchsorted(totals, shares * totals[:, -1:])
     drawn.clamp_(max=totals.shape[1] - 1)  # NaN logits must not index out of range
-    return (drawn if candidates is None else candidates.gather(1, drawn))[:, 0]
+    return odds.token_ids.gather(1, drawn)[:, 0]
+
+
+def top_logprobs(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Each row's `k` highest, or all that it has, and their token ids."""
+    values, token_ids = top_k(logits, min(k, logits.shape[1]))
+    return values - _log_normalisers(logits)[:, None], token_ids
 
 
 def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:

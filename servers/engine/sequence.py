@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 from loomwork.clients.wire import FinishReason
 from loomwork.servers.engine.text import TextStream
 
+_GREEDY_BELOW = 1e-5
+
 
 @dataclass(frozen=True)
 class Distribution:
@@ -18,6 +20,10 @@ class Distribution:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     allowed_token_ids: tuple[int, ...] = ()  # empty: all
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
 
     def but_for(self, source: object) -> "Distribution":
         """With the values that a request or a generation config sets."""
@@ -34,6 +40,9 @@ class Pick:
     others: dict[int, float]
     is_eos: bool = False
     rank: int = 0  # from 1, and only for a prompt's tokens
+    # Of a pair's token: its `Route`, and if it was asked for, its `TracedToken`.
+    route: str = ""
+    trace: bytes = b""
 
 
 # What a step gives a sequence: a token, a classifier's logits, or the reason why it failed.
@@ -63,6 +72,10 @@ class Sequence:
     prompt_picks: list[Pick] = field(default_factory=list)
     picks: list[Pick] = field(default_factory=list)
     class_logits: list[float] = field(default_factory=list)  # a classifier's, in place of picks
+    # A read gets no token. It keeps the logits at so many of the prompt's last positions instead.
+    num_read: int = 0
+    logits: dict[int, Any] = field(default_factory=dict)  # by position
+    trace_top_k: int = 0
     finish_reason: FinishReason | None = None
     error: str | None = None
 

@@ -11,6 +11,14 @@ from loomwork.clients.stops import find_stop
 _MAX_CONTEXT_TOKENS = 32
 
 
+def token_text(token_id: int, tokenizer: Tokenizer) -> str:
+    """With the leading space that SentencePiece drops from the first token of a text."""
+    text: str = tokenizer.decode([token_id], skip_special_tokens=False)
+    piece = tokenizer.id_to_token(token_id) or ""
+    num_spaces = len(piece) - len(piece.lstrip("\u2581"))
+    return " " * num_spaces + text.lstrip(" ") if num_spaces else text
+
+
 class TextStream:
     """As in vLLM, an unfinished character is withheld."""
 

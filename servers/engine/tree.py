@@ -30,7 +30,7 @@ class TreeBackend:
         self, forward: Forward, device: torch.device, hardware: Hardware, budget: CacheBudget
     ) -> None:
         self._forward = forward
-        self._device = device
+        self.device = device
         self._max_bucket_cost = hardware.max_bucket_cost
         # A stock forward pass may keep state, as offloaded and quantised layers do.
         self._num_lanes = hardware.num_lanes if isinstance(forward, FusedForward) else 1
@@ -64,6 +64,10 @@ class TreeBackend:
     def remove(self, sequence: Sequence) -> None:
         self._batcher.remove(sequence)
 
+    def forget(self, tokens: list[int], length: int) -> None:
+        """What follows the first `length` of `tokens` will not be needed again."""
+        self._batcher.trie.cut(tokens, length)
+
     def oldest(self) -> Sequence:
         return min(self._batcher.running, key=lambda sequence: not sequence.picks)
 
@@ -76,8 +80,10 @@ class TreeBackend:
         for outcomes in run_in_lanes(compute, slices, len(self._caches)):
             for sequence, outcome in outcomes.items():
                 sequence.take(outcome)
+        for read in batch.reads.keys() & batch.tips.keys():
+            read.finish_reason = "length"
         self._batcher.complete(batch)
-        return list(batch.tips)
+        return [sequence for sequence in batch.tips if not sequence.num_read]
 
     def _compute(
         self, batch: Batch, decide: Decide, spans: dict[TrieNode, range], relay: Relay
@@ -86,19 +92,28 @@ class TreeBackend:
         tips = {
             sequence: tip
             for sequence, tip in batch.tips.items()
-            if tip in spans and spans[tip].stop == len(tip.tokens)
+            if tip in spans and spans[tip].stop == len(tip.tokens) and not sequence.num_read
         }
         rows = {tip: row for row, tip in enumerate(dict.fromkeys(tips.values()))}
         wanted = [layout.last_index[tip] for tip in rows]
         for node in batch.scored.values():
             end = layout.last_index[node] + 1
             wanted += range(end - len(spans[node]), end)
+        rows_read: dict[int, int] = {}  # by the token's index in the step
+        kept = []
+        for read, node, offset in batch.places_read(spans):
+            index = layout.last_index[node] + 1 - spans[node].stop + offset
+            row = rows_read.setdefault(index, len(wanted) + len(rows_read))
+            kept.append((read, node.position + offset, row))
+        wanted += rows_read
         logits = self._forward(
             self._tensor(layout.token_ids),
             self._tensor(layout.positions),
             self._tensor(wanted or [0]),
             TreeAttention(layout, self._caches, self._max_bucket_cost, relay),
         )
+        for read, position, row in kept:
+            read.logits[position] = logits[row]
         row = len(rows)
         for sequence, node in batch.scored.items():
             score_prompt(sequence, logits[row : row + len(spans[node])], spans[node].start)
@@ -121,4 +136,4 @@ class TreeBackend:
         return entries, max(windows) if all(windows) else None
 
     def _tensor(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, device=self._device)
+        return torch.tensor(values, device=self.device)

@@ -5,6 +5,7 @@ every node from the root to its tip; a node that nobody holds stays cached until
 
 Tokens enter the trie before they are computed, so requests that arrive together share the work
 on a common prefix as well as its memory. A node is computed only after the whole of its parent.
+To get logits, which are not cached, tokens may be computed again: that writes what was there.
 
 A private node is one whole sequence that no other can find. Its tokens take the slots of its ring
 in turn, so with a sliding window the ring can be shorter than the sequence.
@@ -98,6 +99,18 @@ class TokenTrie:
             if not node.num_holders:
                 self._idle[node] = None
                 self._num_idle_slots += len(node.slots)
+
+    def cut(self, tokens: list[int], length: int) -> None:
+        """Free what follows the first `length` of `tokens`, if no other path or holder has it.
+
+        A rejected draft would otherwise split its node, and paths would grow ever deeper.
+        """
+        tip = self.hold(tokens)
+        if tip.num_holders == 1 and not tip.children and (count := length - tip.position) > 0:
+            self.free(tip.slots[count:])
+            del tip.tokens[count:], tip.slots[count:]
+            tip.num_computed = min(tip.num_computed, count)
+        self.release(tip)
 
     def _enter(self, node: TrieNode, num_tokens: int) -> TrieNode:
         """Hold the first `num_tokens` of a node whose parent is held already."""

@@ -14,6 +14,8 @@ from loomwork.clients.errors import JobError, LoomworkError
 
 # After this, at the end of its output, a program of ours says what is wrong with the job.
 MISTAKE_MARK = "loomwork cannot start: "
+# It names the descriptor of a file without a name, for what is too long or private for a command.
+INPUT_VARIABLE = "LOOMWORK_INPUT_FD"
 
 # A watcher joins the process group and waits for the end of a pipe that only the owner holds.
 _TETHER = """
@@ -98,12 +100,17 @@ class Process:
                         await asyncio.wait_for(process.wait(), _KILL_SECONDS)
 
     async def _spawn(
-        self, command: Sequence[str], grace_seconds: int = 0, stdout: int | None = None
+        self,
+        command: Sequence[str],
+        grace_seconds: int = 0,
+        stdout: int | None = None,
+        input: bytes = b"",
     ) -> None:
         """It gets `grace_seconds` to end by itself after SIGTERM."""
         watched, held = os.pipe()
         self._held.callback(os.close, held)
         self._grace_seconds = grace_seconds
+        inherited = [self._offer(input)] if input else []
         try:
             program = self._find(command[0])
             self._process = await asyncio.create_subprocess_exec(
@@ -112,10 +119,18 @@ class Process:
                 stdout=self._log if stdout is None else stdout,
                 stderr=self._log,
                 env=self._env,
+                pass_fds=inherited,
                 start_new_session=True,  # Ctrl-C goes to the run, which stops things in order
             )
         finally:
             os.close(watched)
+
+    def _offer(self, input: bytes) -> int:
+        file = self._held.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        file.write(input)
+        file.seek(0)
+        self._env[INPUT_VARIABLE] = str(file.fileno())
+        return file.fileno()
 
     def _find(self, program: str) -> str:
         """Its folder joins the path, as it would in its own activated environment."""

@@ -1,13 +1,15 @@
 """The command and environment of each kind of server."""
 
-import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
+from loomwork.orchestrator.hosting import Hosting
 from loomwork.orchestrator.job import Job
-from loomwork.orchestrator.settings.models import API_KEY_VARIABLE, LoadSettings, ModelSettings
+from loomwork.orchestrator.settings.models import API_KEY_VARIABLE, ModelSettings
 from loomwork.orchestrator.store.layout import process_log
 from loomwork.servers.fleet.process import python_module
 from loomwork.servers.fleet.server import LOOPBACK, ServerProgram
@@ -55,10 +57,10 @@ def vllm_replicas(
 
 
 def local_processes(
-    models: Mapping[str, LoadSettings], job: Job, log_file: Path
+    hosting: Hosting, job: Job, log_file: Path
 ) -> Iterator[tuple[Slot, ServerProgram]]:
-    settings = {name: each.model_dump() for name, each in models.items()}
-    program = ServerProgram(partial(_local_command, json.dumps([settings, job.local.cache_gib])))
+    command = partial(python_module, "loomwork.servers.child")
+    program = ServerProgram(command, input=TypeAdapter(Hosting).dump_json(hosting))
     if job.local.replicas == 1 and not job.cluster.ray:
         # Alone on this machine, it would only meet again what ended it, which is mostly memory.
         yield Slot("the local model process", log_file, job.local.gpus, max_restarts=0), program
@@ -67,7 +69,3 @@ def local_processes(
     for i in range(job.local.replicas):
         log = process_log(log_file, f"local {i}") if i else log_file
         yield Slot(f"local model process {i}", log, job.local.gpus, team=team), program
-
-
-def _local_command(settings: str) -> list[str]:
-    return [*python_module("loomwork.servers.child"), settings]

@@ -27,6 +27,7 @@ class ServerProgram:
     start_seconds: float | None = None
     grace_seconds: int = 0
     stall_seconds: float | None = None
+    input: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class Server(Process):
 
     async def start(self) -> None:
         program = self._program
-        await self._spawn([*program.command(), str(self._port)], program.grace_seconds)
+        command = [*program.command(), str(self._port)]
+        await self._spawn(command, program.grace_seconds, input=program.input)
         try:
             async with asyncio.timeout(program.start_seconds), background(super().watch()):
                 while not await self._is_healthy():  # noqa: ASYNC110

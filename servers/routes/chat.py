@@ -15,7 +15,7 @@ from loomwork.clients.requests import Message
 from loomwork.servers.engine.core import Engine
 from loomwork.servers.engine.sequence import Pick
 from loomwork.servers.routes.generation import Generation, Piece, floored, to_sequences
-from loomwork.servers.routes.tokens import render, to_prompts, token_text
+from loomwork.servers.routes.tokens import render, to_prompts
 
 
 def begin(request: ChatRequest, engine: Engine) -> Generation:
@@ -55,7 +55,7 @@ def _to_choice(request: ChatRequest, engine: Engine, piece: Piece) -> ChatChoice
 
 def _with_others(pick: Pick, engine: Engine) -> TokenLogprob:
     def entry(token_id: int, logprob: float) -> TokenLogprob:
-        token = token_text(token_id, engine)
+        token = engine.token_text(token_id)
         return TokenLogprob(token, floored(logprob), list(token.encode()))
 
     own = entry(pick.token_id, pick.logprob)

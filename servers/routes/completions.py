@@ -2,12 +2,14 @@
 
 from functools import partial
 
+from msgspec import Raw
+
 from loomwork.clients import wire
 from loomwork.clients.errors import RequestRejected
 from loomwork.servers.engine.core import Engine
 from loomwork.servers.engine.sequence import Pick
 from loomwork.servers.routes.generation import Generation, Piece, floored, to_sequences
-from loomwork.servers.routes.tokens import check_token_ids, to_prompts, token_text
+from loomwork.servers.routes.tokens import check_token_ids, to_prompts
 
 
 def begin(request: wire.CompletionRequest, engine: Engine) -> Generation:
@@ -19,6 +21,8 @@ def begin(request: wire.CompletionRequest, engine: Engine) -> Generation:
         raise RequestRejected("prompt_logprobs needs a causal model, and cannot be streamed")
     if (request.logprobs or 0) > wire.MAX_TOP_LOGPROBS and request.max_tokens != 1:
         raise RequestRejected(f"logprobs above {wire.MAX_TOP_LOGPROBS} needs max_tokens to be 1")
+    if request.trace_top_k and not engine.is_pair:
+        raise RequestRejected("trace_top_k is for what a pair of models samples")
     check_token_ids(request.logprob_token_ids or [], engine)
     check_token_ids(list(request.allowed_token_ids or ()), engine)
     sequences = to_sequences(
@@ -29,6 +33,7 @@ def begin(request: wire.CompletionRequest, engine: Engine) -> Generation:
         num_top_logprobs=request.logprobs or 0,
         named_token_ids=tuple(request.logprob_token_ids or ()),
         num_top_prompt_logprobs=request.prompt_logprobs,
+        trace_top_k=request.trace_top_k,
     )
     return Generation(request, sequences, partial(_to_choice, request, engine), "text_completion")
 
@@ -44,12 +49,16 @@ def _to_choice(request: wire.CompletionRequest, engine: Engine, piece: Piece) ->
         choice.prompt_token_ids = sequence.prompt if piece.is_first else None
     if sequence.scores_prompt:
         choice.prompt_logprobs = [None, *(_ranked(pick, engine) for pick in sequence.prompt_picks)]
+    if engine.is_pair:
+        choice.routing = "".join([pick.route for pick in piece.picks])
+    if request.trace_top_k:
+        choice.trace = [Raw(pick.trace) for pick in piece.picks]
     return choice
 
 
 def _logprobs(picks: list[Pick], engine: Engine, as_token_ids: bool) -> wire.Logprobs:
     def name(token_id: int) -> str:
-        return wire.token_key(token_id) if as_token_ids else token_text(token_id, engine)
+        return wire.token_key(token_id) if as_token_ids else engine.token_text(token_id)
 
     logprobs = wire.Logprobs([], [], [])
     for pick in picks:
@@ -66,6 +75,6 @@ def _logprobs(picks: list[Pick], engine: Engine, as_token_ids: bool) -> wire.Log
 def _ranked(pick: Pick, engine: Engine) -> dict[int, wire.PromptLogprob]:
     entries = [(pick.rank, (pick.token_id, pick.logprob)), *enumerate(pick.others.items(), 1)]
     return {
-        token_id: wire.PromptLogprob(floored(logprob), rank, token_text(token_id, engine))
+        token_id: wire.PromptLogprob(floored(logprob), rank, engine.token_text(token_id))
         for rank, (token_id, logprob) in entries
     }

@@ -27,19 +27,8 @@ def tokenize(request: wire.TokenizeRequest, engine: Engine) -> wire.Tokenized:
 
 def detokenize(request: wire.DetokenizeRequest, engine: Engine) -> wire.Detokenized:
     check_token_ids(request.tokens, engine)
-    return wire.Detokenized(_decode(request.tokens, engine))
-
-
-def token_text(token_id: int, engine: Engine) -> str:
-    """With the leading space that SentencePiece drops from the first token of a text."""
-    text = _decode([token_id], engine)
-    piece = engine.tokenizer.backend_tokenizer.id_to_token(token_id) or ""
-    num_spaces = len(piece) - len(piece.lstrip("\u2581"))
-    return " " * num_spaces + text.lstrip(" ") if num_spaces else text
-
-
-def _decode(token_ids: list[int], engine: Engine) -> str:
-    return str(engine.tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens=False))
+    tokenizer = engine.tokenizer.backend_tokenizer
+    return wire.Detokenized(tokenizer.decode(request.tokens, skip_special_tokens=False))
 
 
 def to_prompts(inputs: wire.Inputs, add_special_tokens: bool, engine: Engine) -> list[list[int]]:

@@ -17,8 +17,8 @@ class NoText:
         return False
 
 
-def sequence(prompt, max_tokens):
-    return Sequence(list(prompt), max_tokens, NoText())
+def sequence(prompt, max_tokens, num_read=0):
+    return Sequence(list(prompt), max_tokens, NoText(), num_read=min(num_read, len(prompt)))
 
 
 def step(batcher, memory, next_token=lambda sequence: 0, room=512, num_lanes=1, window=None):
@@ -29,6 +29,8 @@ def step(batcher, memory, next_token=lambda sequence: 0, room=512, num_lanes=1, 
     for spans in slice_up(batch.spans, num_lanes):
         layout, own = compute(spans, memory, window)
         paths |= own
+        for read, node, offset in batch.places_read(spans):
+            read.logits[node.position + offset] = memory[node.slots[offset]]
     for each, tip in batch.tips.items():
         assert paths[tip] == (*each.prompt, *each.output)
         each.take(Pick(next_token(each), 0.0, {}))
@@ -85,7 +87,7 @@ def check_slots_are_conserved(batcher):
 def test_any_workload_finishes_correctly_under_eviction_and_cancellation(
     seed, num_slots, room, num_lanes, window, reserve
 ):
-    with patch("loomwork.servers.engine.batcher._MAX_RESERVED_TOKENS", reserve):
+    with patch("loomwork.servers.engine.batcher.MAX_RESERVED_TOKENS", reserve):
         play_a_random_workload(seed, num_slots, room, num_lanes, window)
 
 
@@ -107,6 +109,25 @@ def play_a_random_workload(seed, num_slots, room, num_lanes, window):
         check_slots_are_conserved(batcher)
     assert all(len(each.picks) == each.max_tokens for each in kept)
     assert batcher.trie.num_available_slots == num_slots
+
+
+@given(seed=st.integers(0, 10**6), room=st.integers(1, 30), num_lanes=st.integers(1, 3))
+def test_a_read_gets_the_logits_of_its_last_positions_whatever_is_cached(seed, room, num_lanes):
+    rng, batcher, memory, reads = random.Random(seed), Batcher(80, 8), {}, []
+    stem = rng.choices(range(2), k=20)
+    while len(reads) < 30 or batcher.waiting or batcher.running:
+        for _ in range(rng.randint(1, 4) if len(reads) < 30 else 0):
+            prompt = stem[: rng.randint(1, 20)] + rng.choices(range(2), k=rng.randint(0, 4))
+            reads.append(sequence(prompt, 1, rng.randint(1, 6)))
+            batcher.add(reads[-1])
+            batcher.add(sequence(prompt[: rng.randint(1, 20)], 3))
+        step(batcher, memory, lambda _: rng.randrange(2), room, num_lanes)
+        batcher.trie.cut(rng.choice(reads).prompt, rng.randint(1, 20))
+        check_slots_are_conserved(batcher)
+    for read in reads:
+        positions = range(len(read.prompt))[-read.num_read :]
+        assert read.logits == {i: tuple(read.prompt[: i + 1]) for i in positions}
+    assert batcher.trie.num_available_slots == 80
 
 
 def test_siblings_compute_their_prefix_once_and_attend_to_it_together():

@@ -12,9 +12,9 @@ from transformers import AutoModelForSequenceClassification
 from loomwork.clients.wire import ClassifyRequest, CompletionRequest
 from loomwork.orchestrator.settings.models import LoadSettings
 from loomwork.servers.engine import attention
+from loomwork.servers.engine.assembly import model_engine
 from loomwork.servers.engine.attention import TreeAttention
 from loomwork.servers.engine.cohort import Cohort
-from loomwork.servers.engine.core import Engine
 from loomwork.servers.engine.hardware import detect
 from loomwork.servers.engine.loading import load
 from loomwork.servers.routes import classify, completions
@@ -40,7 +40,7 @@ def real():
 
 
 def engine_for(model, num_slots=2000, **hardware):
-    return Engine(model, replace(detect(), **hardware), lambda _: num_slots * SLOT_BYTES)
+    return model_engine(model, replace(detect(), **hardware), lambda _: num_slots * SLOT_BYTES)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from loomwork.clients.errors import JobError, RequestRejected
 from loomwork.clients.http import Transport, open_session
 from loomwork.clients.pool import Patience
 from loomwork.clients.wire import Classification, ClassifyRequest
+from loomwork.orchestrator.hosting import Hosting
 from loomwork.orchestrator.settings.models import LoadSettings
 from loomwork.servers.serve import serve
 from tests.support.helpers import MODEL, metric, run, serving, wait_until
@@ -194,4 +195,4 @@ def test_it_will_not_leave_loopback_without_a_key(monkeypatch, host, key, messag
     monkeypatch.setattr(socket.socket, "bind", bind)
     monkeypatch.setattr(os, "environ", os.environ.copy())
     with pytest.raises(JobError, match=message):
-        serve({"never loaded": LoadSettings(trust_remote_code=True)}, None, print, host, 0, key)
+        serve(Hosting({"never loaded": LoadSettings(trust_remote_code=True)}), print, host, 0, key)

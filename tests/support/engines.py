@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from loomwork.clients.wire import ClassifyRequest
+from loomwork.orchestrator.hosting import Hosting
 from loomwork.orchestrator.settings.models import LoadSettings
-from loomwork.servers.engine.core import load_engines
+from loomwork.servers.engine.assembly import load_engines
 from loomwork.servers.engine.sequence import Distribution, Sequence
 from loomwork.servers.engine.text import TextStream
 from loomwork.servers.routes import classify
@@ -15,7 +16,7 @@ from loomwork.servers.routes import classify
 
 def load_one(name, cache_gib=0.01, **settings):
     settings = LoadSettings(**{"dtype": "float32"} | settings)
-    return load_engines({str(name): settings}, cache_gib)[str(name)]
+    return load_engines(Hosting({str(name): settings}, cache_gib=cache_gib))[str(name)]
 
 
 def finish(engine, sequences):
