@@ -70,7 +70,8 @@ class Engine:
             if not is_out_of_memory(error):
                 raise
             return self._shrink()
-        self._room = min(self._max_room, math.ceil(self._room * (1 + _REGROWTH)))
+        if advanced or not self.is_pair:  # most steps of a pair only wait for its members
+            self._room = min(self._max_room, math.ceil(self._room * (1 + _REGROWTH)))
         if self.task != "classifier":
             self.num_generated_tokens += len(advanced)
         return advanced

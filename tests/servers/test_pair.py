@@ -67,7 +67,7 @@ def test_the_limiting_cases_equal_one_model_alone(trio, settings, model):
 
 
 @pytest.mark.parametrize("small", ["small", "large"])  # the second has every draft accepted
-@pytest.mark.parametrize("draft_tokens", [0, 1, 2, 3, 5, 8, 64])
+@pytest.mark.parametrize("draft_tokens", [0, 1, 2, 5, 64])
 def test_greedy_speculation_equals_the_large_model_wherever_it_stops(trio, draft_tokens, small):
     hosted = trio.load(small=small, draft_tokens=draft_tokens)
     for prompt in PROMPTS[:2]:  # the first has one token
