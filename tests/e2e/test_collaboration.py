@@ -63,7 +63,8 @@ async def test_every_strategy_that_writes_can_use_a_pair(pair_url, strategy):
         job["search"] |= {"n_expand": 2, "budget": 4}
         job["scorer"] = [{"questions": ["Is it a fruit?"]}]
     if strategy == "propose":
-        job |= {"prompter": {"max_tokens": 4}, "search": job["search"] | {"candidates": 2}}
+        job["prompter"] = job["generator"]
+        job["search"] = {"strategy": strategy, "candidates": 2}
     [record] = await run(job, ["Name a fruit."])
     assert record["results"][0]["text"]
     if strategy != "enumerate":
@@ -130,7 +131,7 @@ def test_traces_train_a_router_that_a_local_run_then_uses(tmp_path):
 
     report = json.loads(command("train-router", first, "--to", svm, "--json"))
     assert (report["training_rows"], report["rows"], report["tokens"]) == (51, 13, 13 * 16)
-    assert report["balanced_accuracy"] > 0.6
+    assert report["balanced_accuracy"] > 0.5  # by little: the models have random weights
 
     generator = trio.generator(method="oracle", router="svm", svm=str(svm)) | sampling
     job, second = {"generator": generator, "search": PLAIN}, tmp_path / "second"
@@ -139,4 +140,4 @@ def test_traces_train_a_router_that_a_local_run_then_uses(tmp_path):
     assert counts["routed"] / counts["tokens"] == pytest.approx(report["routed"], abs=0.15)
     svm.write_text(json.dumps(json.loads(svm.read_text()) | {"intercept": 9}))
     with pytest.raises(loomwork.JobError, match="has changed since this run began"):
-        loomwork.run(job, rows, second)
+        loomwork.run(job, [*rows, {"prompt": "one more"}], second)

@@ -50,10 +50,10 @@ class Plain:
         caches, tokens = [None] * len(models), []
         while len(tokens) < num_tokens:
             outputs = [
-                model(new, past_key_values=cache, logits_to_keep=1)
+                model(new, cache=cache, logits_to_keep=1)
                 for model, cache in zip(models, caches, strict=True)
             ]
-            caches = [output.past_key_values for output in outputs]
+            caches = [output.cache for output in outputs]
             logits, small, *untuned = (output.logits[0, -1].float() for output in outputs)
             logits[self._tokenizer.eos_token_id] = -math.inf
             if method == "contrastive":
