@@ -168,7 +168,7 @@ def serve(
     """Serve models in vLLM's dialect of the OpenAI API, and print the URL once they are ready."""
     from loomwork.orchestrator.access import api_key
     from loomwork.orchestrator.hosting import hosting_to_serve
-    from loomwork.orchestrator.job_file import load_job
+    from loomwork.orchestrator.job_file import load_writers
     from loomwork.orchestrator.settings.models import LoadSettings
     from loomwork.servers.serve import serve
 
@@ -176,7 +176,7 @@ def serve(
     loading = LoadSettings(
         dtype=dtype, quantize=quantize, device_map=device_map, trust_remote_code=trust_remote_code
     )
-    of_pairs = load_job(job or {}, _overrides({}, settings)) if job or settings else None
+    of_pairs = load_writers(job, _overrides({}, settings)) if job or settings else None
     hosting = hosting_to_serve(models or [], of_pairs, loading, cache_gib)
     serve(hosting, partial(print, flush=True), host, port, api_key())
 

@@ -28,11 +28,11 @@ def traces_in(folders: Sequence[Path]) -> Iterator[dict[str, Any]]:
     for folder in {each.resolve(): each for each in folders}.values():
         trace = None
         for trace in read_undecoded_traces(folder):
-            yield trace
+            yield {"run": str(folder)} | trace
         if trace is None:
             raise JobError(
-                f"{folder} has no traces: they come from the finished rows of a job with "
-                "generator.collaborate.trace = true"
+                f"{folder} has no traces: they come from the finished rows that a pair wrote "
+                "with trace = true"
             )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loomwork.clients.errors import JobError
-from loomwork.orchestrator.job import Job
+from loomwork.orchestrator.job import Writers
 from loomwork.orchestrator.pair import Pair, read_pair
 from loomwork.orchestrator.settings.models import LoadSettings, ModelSettings
 
@@ -38,7 +38,7 @@ def hosting_for(
 
 
 def hosting_to_serve(
-    models: Iterable[str], job: Job | None, loading: LoadSettings, cache_gib: float | None
+    models: Iterable[str], job: Writers | None, loading: LoadSettings, cache_gib: float | None
 ) -> Hosting:
     """The models, and the job's pairs even if it names servers for them: this is one of those."""
     roles: list[tuple[ModelSettings, Pair | None]] = []

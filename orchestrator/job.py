@@ -2,7 +2,7 @@
 
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from loomwork.orchestrator.settings.collaborate import CollaborateSettings
 from loomwork.orchestrator.settings.launch import LaunchSettings
@@ -41,6 +41,14 @@ class LocalSettings(Section):
     cache_gib: float | None = Field(default=None, gt=0)
     replicas: Count = 1
     gpus: int | None = Field(default=None, ge=0)
+
+
+class Writers(BaseModel):
+    """What a server needs of a job. The other sections may be missing, or come from flags."""
+
+    generator: GeneratorSettings = GeneratorSettings()
+    prompter: PrompterSettings | None = None
+    local: LocalSettings = LocalSettings()
 
 
 class Job(Section):
@@ -83,6 +91,16 @@ class Job(Section):
         name = "prompter" if self.prompter else "generator"
         if search.results > 1 and is_sampled and not (self.prompter or self.generator).temperature:
             raise ValueError(f"at {name}.temperature 0, all of a row's results would be the same")
+        return self
+
+    @model_validator(mode="after")
+    def _check_trace(self) -> Self:
+        pair, strategy = self.generator.collaborate, self.search.strategy
+        if pair and pair.trace and strategy in ("enumerate", "propose", "score"):
+            raise ValueError(
+                f"a trace is of results that the generator samples, and {strategy} has none: "
+                "leave out generator.collaborate.trace"
+            )
         return self
 
     @model_validator(mode="after")

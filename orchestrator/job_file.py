@@ -4,23 +4,38 @@ import copy
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from loomwork.clients.errors import JobError
-from loomwork.orchestrator.job import Job
+from loomwork.orchestrator.job import Job, Writers
+from loomwork.orchestrator.settings.collaborate import without_settings_of
+
+M = TypeVar("M", bound=BaseModel)
 
 
 def load_job(
     source: str | Path | Mapping[str, Any], overrides: Iterable[tuple[str, Any]] = ()
 ) -> Job:
     """Each override is a dotted key and its value."""
+    return _load(Job, source, list(overrides))
+
+
+def load_writers(source: Path | None, overrides: Iterable[tuple[str, Any]]) -> Writers:
+    return _load(Writers, source or {}, list(overrides))
+
+
+def _load(
+    kind: type[M], source: str | Path | Mapping[str, Any], overrides: list[tuple[str, Any]]
+) -> M:
     data = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(Path(source))
+    for key, value in overrides:
+        _drop_replaced(data, key, value)
     for key, value in overrides:
         _assign(data, key, value)
     try:
-        return Job.model_validate(data)
+        return kind.model_validate(data)
     except ValidationError as error:
         raise JobError(_describe(error)) from None
 
@@ -55,6 +70,15 @@ def _read(path: Path) -> dict[str, Any]:
             if is_path and (name != "strategy" or ":" in section[name]):
                 section[name] = str(path.parent / section[name])
     return data
+
+
+def _drop_replaced(data: dict[str, Any], key: str, value: Any) -> None:
+    """A pair's method or router takes its settings with it, or `--set` could not change it."""
+    role, _, part = key.partition(".collaborate.")
+    writer = data.get(role)
+    pair = writer.get("collaborate") if isinstance(writer, dict) else None
+    if part in ("method", "router") and isinstance(pair, dict) and pair.get(part) != value:
+        data[role]["collaborate"] = without_settings_of(part, pair)
 
 
 def _assign(data: dict[str, Any], key: str, value: Any) -> None:

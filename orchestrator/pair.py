@@ -10,8 +10,8 @@ from loomwork.orchestrator.settings.models import GeneratorSettings, ModelSettin
 from loomwork.orchestrator.source import Source, read_source
 from loomwork.orchestrator.svm import Svm, read_svm
 
-# Files are known by `source_hash`, wherever they lie, and each request says if it wants a trace.
-_NOT_IN_THE_NAME = {"svm", "function", "trace", "trace_top_k"}
+# These change no text. Files are known by `source_hash`, wherever they lie.
+_NOT_IN_THE_NAME = {"svm", "function", "trace", "trace_top_k", "draft_tokens"}
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ _MAY_CHANGE = ModelSettings.model_fields.keys() - {"model", "quantize", "context
 # A Python scorer is known by its source and its name, wherever the file now is.
 _MAY_CHANGE |= {"function", "workers", "concurrency", "gpus"}
 _MAY_CHANGE |= {"rubric", "svm"}  # likewise, by what they hold
+_MAY_CHANGE |= {"draft_tokens"}
 _MAY_CHANGE |= {"collaborate"}  # it is compared as a section of its own
 _UNSET: dict[str, str | None] = dict.fromkeys(["model", "quantize", "top_k", "source_hash"])
 _UNSET |= dict.fromkeys(["chat", "method"], "auto")

@@ -59,6 +59,11 @@ class _Routes:
     ) -> web.StreamResponse:
         body, engine = await self._read(request, body_type)
         if isinstance(body, wire.CompletionRequest) and body.is_a_reading:
+            if engine.is_pair and body.max_tokens != 1:
+                raise RequestRejected(
+                    "a pair gives prompt_logprobs and logprob_token_ids only with max_tokens = 1, "
+                    "since one of its models answers alone"
+                )
             engine = engine.reader
         generation = begin(body, engine)
         if not body.stream:

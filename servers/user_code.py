@@ -67,6 +67,20 @@ def load_function(
     return function
 
 
+def refuse_clashes(file: Path, texts: dict[str, str]) -> None:
+    """For a process that has other work: an import would find another module of the same name."""
+    finders = [each for each in sys.meta_path if isinstance(each, _Finder)]
+    for neighbour in texts.keys() - {file.name}:
+        name = neighbour.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        specs = [finder.find_spec(name) for finder in finders]
+        specs.append(getattr(sys.modules.get(name), "__spec__", None))
+        if any(spec and spec.origin != str(file.parent / neighbour) for spec in specs):
+            raise JobError(
+                f"{file} imports {neighbour} from its folder, but the model's process has another "
+                f"module called {name}: rename yours"
+            )
+
+
 def raised(error: BaseException) -> str:
     """The traceback goes to the log."""
     traceback.print_exception(error)

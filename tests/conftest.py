@@ -17,6 +17,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 LIGHT_PLACES = {"orchestrator", "loomwork", "test_services.py", "test_install.py"}
+LIGHT_PLACES |= {"test_pair.py", "test_svm_router.py", "test_batcher.py"}  # tiny models at most
 MODEL_FIXTURES = {"local_url", "vllm_url", "server_url", "reference", "real"}
 
 

@@ -22,11 +22,11 @@ def describe(status: dict[str, Any]) -> str:
         )
         lines.append(("pair", f"{counts['tokens']:,} tokens, {routed}, {mismatched}"))
     if job:
-        generator = job["generator"]["model"]
-        if pair := job["generator"]["collaborate"]:
-            generator += f" with {pair['large']} ({pair['method']}, router {pair['router']})"
+        generator = _writer(job["generator"])
         lines.append(("search", f"{job['search']['strategy']}, budget {job['search']['budget']}"))
         lines.append(("generator", generator))
+        if job["prompter"]:
+            lines.append(("prompter", _writer(job["prompter"]) or generator))
         judges = [scorer for scorer in job["scorer"] if scorer["kind"] == "questions"]
         lines += [("judge", judge["model"] or generator) for judge in judges]
         if (shard := job["input"].get("shard", "0/1")) != "0/1":
@@ -36,6 +36,12 @@ def describe(status: dict[str, Any]) -> str:
         lines.append(("spent", f"{name}: {_tokens(spent)}{cost}"))
     lines += [("failed", f"row {each['row']}: {each['error']}") for each in status["failures"]]
     return "\n".join(f"{name:<10} {one_line(text)}" for name, text in lines)
+
+
+def _writer(role: dict[str, Any]) -> Any:
+    if pair := role["collaborate"]:
+        return f"{role['model']} with {pair['large']} ({pair['method']}, router {pair['router']})"
+    return role["model"]
 
 
 def _tokens(usage: dict[str, Any]) -> str:

@@ -27,6 +27,12 @@ _OF_ROUTER: dict[str, dict[str, Any]] = {
 _SPECULATIVE_DRAFT_TOKENS = 5
 
 
+def without_settings_of(part: str, section: dict[str, Any]) -> dict[str, Any]:
+    """An unchecked section, less what its present "method" or "router" takes."""
+    own = {"method": _OF_METHOD, "router": _OF_ROUTER}[part].get(str(section.get(part)), {})
+    return {name: value for name, value in section.items() if name not in own}
+
+
 class CollaborateSettings(Section):
     large: Text
     method: Literal["speculative", "oracle", "contrastive", "proxy"] = "speculative"

@@ -110,6 +110,8 @@ class GeneratorSettings(ModelSettings):
     def _check_pair(self) -> Self:
         if self.collaborate and not self.model:
             raise ValueError("collaborate needs model, which is the small one of the pair")
+        if self.collaborate and self.dialect not in ("auto", "vllm"):
+            raise ValueError("a pair is served only by Loomwork: leave out dialect")
         if self.collaborate and self.launch:
             raise ValueError(
                 "a pair needs whole logits, which vLLM does not give: leave out launch, and the "

@@ -73,7 +73,9 @@ class PairEngine(Engine):
         super().__init__(models[lead], hardware, PairBackend(members, decoder, hardware))
         self.reader = engines[lead]
         self.vocab_size = vocab_size
-        self.context_hint = min(members, key=lambda each: each.context_tokens).context_hint
+        shortest = min(members, key=lambda each: each.context_tokens)
+        if shortest.context_tokens == self.context_tokens:
+            self.context_hint = shortest.context_hint
 
 
 def _check_members(models: dict[str, LoadedModel], vocab_size: int) -> None:

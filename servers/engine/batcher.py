@@ -37,6 +37,9 @@ class Batcher:
 
     If it uses them up and no more are spare, it waits again, at the front. So each admission
     brings it nearer to its end.
+
+    Between two reads, a reader's tokens are pinned, as a running sequence's are held. Pins give way
+    only when nothing else could run.
     """
 
     def __init__(self, num_slots: int, max_sequences: int, window: int | None = None) -> None:
@@ -48,6 +51,7 @@ class Batcher:
         self.num_shared_prompt_tokens = 0
         self._max_sequences = max_sequences
         self._reserves: dict[Sequence, list[int]] = {}
+        self._pins: dict[object, TrieNode] = {}
         # A ring holds the window, and as much again for the tokens being computed.
         self._window = window if window and 2 * window <= num_slots else None
 
@@ -64,7 +68,21 @@ class Batcher:
         self.waiting.pop(sequence, None)
         if tip := self.running.pop(sequence, None):
             self.trie.free(self._reserves.pop(sequence))
+            if sequence.reader and sequence.is_over:
+                self.unpin(sequence.reader)  # one model may play two parts in a pair
+                self._pins[sequence.reader] = tip
+            else:
+                self.trie.release(tip)
+
+    def unpin(self, reader: object) -> None:
+        if tip := self._pins.pop(reader, None):
             self.trie.release(tip)
+
+    def retract(self, reader: object, tokens: list[int], length: int) -> None:
+        """The reader will not come back to what follows the first `length` of `tokens`."""
+        self.unpin(reader)
+        self.trie.cut(tokens, length)
+        self._pins[reader] = self.trie.hold(tokens[:length])
 
     def plan(self, room: int) -> Batch:
         """Every decoding sequence gets its token; prompts fill the room in order of arrival."""
@@ -118,7 +136,12 @@ class Batcher:
             num_needed = len(tokens) - num_shared + _num_to_reserve(sequence, len(tokens))
             if (num_private or num_needed) > self.trie.num_available_slots:
                 self.trie.release(tip)
-                return
+                if self.running or not self._pins:
+                    return
+                self.unpin(next(reversed(self._pins)))
+                continue
+            num_known = num_shared if sequence.reader in self._pins else 0  # and counted before
+            self.unpin(sequence.reader)  # so that its node can grow in place
             if num_private:
                 tip = self.trie.hold_privately(num_private)
             reserve = self._reserves[sequence] = self.trie.allocate(0 if tip.ring else num_needed)
@@ -129,8 +152,8 @@ class Batcher:
                     node.num_computed = min(node.num_computed, start)
             del self.waiting[sequence]
             self.running[sequence] = tip
-            self.num_prompt_tokens += len(tokens)
-            self.num_shared_prompt_tokens += num_shared
+            self.num_prompt_tokens += len(tokens) - num_known
+            self.num_shared_prompt_tokens += num_shared - num_known
 
     def _num_private_slots(self, sequence: Sequence) -> int:
         """0 for a sequence that shares the trie, as any should whose prompt is worth sharing."""

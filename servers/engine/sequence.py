@@ -75,6 +75,7 @@ class Sequence:
     # A read gets no token. It keeps the logits at so many of the prompt's last positions instead.
     num_read: int = 0
     logits: dict[int, Any] = field(default_factory=dict)  # by position
+    reader: object = None  # for whom a read's tokens stay in the cache, until its next read
     trace_top_k: int = 0
     finish_reason: FinishReason | None = None
     error: str | None = None

@@ -64,9 +64,11 @@ class TreeBackend:
     def remove(self, sequence: Sequence) -> None:
         self._batcher.remove(sequence)
 
-    def forget(self, tokens: list[int], length: int) -> None:
-        """What follows the first `length` of `tokens` will not be needed again."""
-        self._batcher.trie.cut(tokens, length)
+    def unpin(self, reader: object) -> None:
+        self._batcher.unpin(reader)
+
+    def retract(self, reader: object, tokens: list[int], length: int) -> None:
+        self._batcher.retract(reader, tokens, length)
 
     def oldest(self) -> Sequence:
         return min(self._batcher.running, key=lambda sequence: not sequence.picks)

@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 import pytest
 import torch
-from openai import OpenAI
+from openai import BadRequestError, OpenAI
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import loomwork
@@ -95,11 +95,12 @@ async def test_a_run_resumes_with_its_traces_and_only_with_the_same_pair(pair_ur
     job["scorer"], rows = [{"kind": "perplexity"}], [{"prompt": "Tell a story."}]
     async with aclosing(loomwork.stream(job, rows, tmp_path)) as events:
         first = await anext(events)
-    for change, message in [({"draft_tokens": 2}, "draft_tokens was 5"), (None, "removed")]:
+    for change, message in [({"router": "never"}, "router was"), (None, "removed")]:
         collaborate = change and job["generator"]["collaborate"] | change
         changed = job | {"generator": job["generator"] | {"collaborate": collaborate}}
         with pytest.raises(loomwork.JobError, match=message):
             await run(changed, rows, tmp_path)
+    job["generator"]["collaborate"]["draft_tokens"] = 2
     [record] = await run(job, rows, tmp_path)
     assert loomwork.read_tree(tmp_path, 0)["nodes"][first["node"]]["routing"] == first["routing"]
     [trace] = loomwork.read_traces(tmp_path)
@@ -114,6 +115,8 @@ def test_any_openai_client_can_chat_with_the_pair_and_its_members(pair_url):
     alone = client.chat.completions.create(model=large, **fields).choices[0].message.content
     assert (small, large) == (MODEL, LARGE)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == alone
+    with pytest.raises(BadRequestError, match="only with max_tokens = 1"):
+        client.post("/completions", cast_to=object, body={"prompt": "Hi", "prompt_logprobs": 0})
 
 
 def test_traces_train_a_router_that_a_local_run_then_uses(tmp_path):

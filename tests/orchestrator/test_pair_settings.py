@@ -3,6 +3,7 @@
 import pytest
 
 import loomwork
+from loomwork.orchestrator.job_file import load_writers
 from loomwork.orchestrator.pair import read_pair
 from tests.support.helpers import ROOT
 
@@ -36,10 +37,30 @@ def test_a_name_changes_with_what_changes_the_text(tmp_path):
         (tmp_path / file).write_text(source)
         return pair_of(router="python", function=f"{tmp_path / file}:f").name
 
-    assert pair_of().name == pair_of(trace=True, draft_tokens=5).name
+    assert pair_of().name == pair_of(trace=True, draft_tokens=2).name
     assert pair_of(router="margin").name != pair_of(router="margin", threshold=0.2).name
     assert name_with("a.py", "f = any") == name_with("b.py", "f = any")
     assert name_with("a.py", "f = any") != name_with("a.py", "f = all")
+
+
+def test_an_override_replaces_a_router_with_its_settings_and_a_server_needs_no_scorer(tmp_path):
+    (job := tmp_path / "job.toml").write_text("""[generator]
+model = "small"
+collaborate = {large = "large", router = "threshold", threshold = 0.9}""")
+
+    def threshold(**changes):
+        overrides = [(f"generator.collaborate.{key}", value) for key, value in changes.items()]
+        return load_writers(job, overrides).generator.collaborate.threshold
+
+    assert [threshold(router=each) for each in ("threshold", "margin", "never")] == [0.9, 0.3, None]
+    assert threshold(threshold=0.1, router="margin") == 0.1
+
+
+def test_a_trace_that_would_be_empty_is_refused():
+    with pytest.raises(loomwork.JobError, match="enumerate has none"):
+        loomwork.load_job(
+            ROOT / "examples/collaborate/speculative.toml", [("search", {"strategy": "enumerate"})]
+        )
 
 
 @pytest.mark.parametrize(

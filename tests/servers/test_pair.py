@@ -54,6 +54,7 @@ def test_greedy_decoding_equals_the_plain_loop(trio, method, router):
     [
         ({"method": "contrastive", "beta": 0}, "large"),
         ({"method": "proxy", "alpha": 0}, "large"),
+        ({"method": "proxy", "large": "untuned"}, "small"),
         ({"method": "contrastive", "beta": -1, "alpha": 0}, "small"),
         *(({"method": method, "router": "never"}, "small") for method in METHODS),
     ],
@@ -234,6 +235,31 @@ def test_a_small_cache_with_cancellations_and_the_members_own_work(trio, method)
     assert all(each.output == trio.alone("large", each.prompt, 8) for each in own)
 
 
+def test_requests_with_a_common_prefix_run_together_in_a_small_cache(trio):
+    hosted = trio.load(500 * SLOT_GIB, method="oracle")
+    hosted.start([[*range(10, 160), token] for token in range(10, 26)], max_tokens=10)
+    hosted.step()
+    assert len(hosted.pair.backend.load.running) == 16
+
+
+@pytest.mark.parametrize(("size", "is_evicted"), [(150, False), (300, True)])
+def test_a_members_own_work_evicts_a_text_only_if_it_could_not_run_otherwise(
+    trio, size, is_evicted
+):
+    hosted, rng, own = trio.load(400 * SLOT_GIB, method="oracle"), random.Random(0), []
+    before = num_computed(hosted.large)
+    [sequence] = hosted.start([list(range(10, 160))], max_tokens=8)
+    while not sequence.is_over:
+        if sum(not each.is_over for each in own) < 2:
+            prompt = [200 + len(own), *rng.choices(range(10, 280), k=size - 1)]
+            own += hosted.start([prompt], engine=hosted.large, max_tokens=1)
+        hosted.step()
+    while hosted.step():
+        pass
+    check_greedy(trio, hosted, [sequence])
+    assert (num_computed(hosted.large) - before - size * len(own) > 157) == is_evicted
+
+
 def test_running_out_of_memory_makes_rounds_smaller_and_changes_no_text(trio, monkeypatch):
     hosted, combine, failures = trio.load(), decoder.combine, []
 
@@ -290,6 +316,20 @@ def vague(probabilities): ...
     check_greedy(trio, trio.load(router="threshold"), good)
     [bad] = trio.load(router="python", function=f"{tmp_path}/mine.py:vague").write([[9]])
     assert "returned a NoneType" in bad.error
+
+
+def test_a_routers_neighbour_is_never_taken_for_another_module(trio, tmp_path):
+    def load(folder, module):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / f"{module}.py").write_text("ANSWER = True")
+        (tmp_path / folder / "r.py").write_text(f"import {module}\nf = lambda p: {module}.ANSWER")
+        return trio.load(router="python", function=f"{tmp_path / folder}/r.py:f")
+
+    for _ in range(2):
+        assert "s" not in routing(*load("a", "router_helper").write([[9]]))
+    for module in ("router_helper", "random"):
+        with pytest.raises(JobError, match=f"another module called {module}"):
+            load("b", module)
 
 
 def test_output_sizes_that_differ_by_padding_are_cut(trio):

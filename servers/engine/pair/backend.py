@@ -26,6 +26,8 @@ from loomwork.servers.engine.tree import TreeBackend
 # Besides `draft_tokens`. It bounds the wait of a routed token, and of a new sequence.
 _PASSES_PER_ROUND = 8
 _PROBES_PER_STEP = 32  # a member is timed on this fraction of a full step
+# Each draft holds whole rows of logits, and a CPU that runs out of memory may give no warning.
+_MAX_CPU_LOGITS = 2**24
 
 _Drafts: TypeAlias = dict[Line, list[Draft]]
 
@@ -36,7 +38,9 @@ class PairBackend:
         self._small, *self._checkers = (cast(TreeBackend, each.backend) for each in members)
         self._decoder = decoder
         self._vocab_size = min(each.vocab_size for each in members)
-        self._max_drafts = hardware.max_sequences  # each holds whole rows of logits
+        self._max_drafts = hardware.max_sequences
+        if hardware.device.type == "cpu":
+            self._max_drafts = min(self._max_drafts, _MAX_CPU_LOGITS // self._vocab_size)
         self._no_text = TextStream(decoder.tokenizer, [])
         self.num_slots = min(each.backend.num_slots for each in members)
         context_tokens = min(self.num_slots, *(each.context_tokens for each in members))
@@ -67,6 +71,7 @@ class PairBackend:
             line.drafts.clear()
             for member, read in self._reads.pop(line, ()):
                 member.remove(read)
+            self._unpin(line)
 
     def oldest(self) -> Sequence:
         return next(iter(self._running or self._waiting))
@@ -105,25 +110,32 @@ class PairBackend:
             drafted, read = line.drafts[-1].tokens, drafts[-1].tokens
             num_good = len(self._commit(line)[-1].tokens)
             if num_good < len(drafted):
-                self._small.forget(drafted, num_good)
+                self._small.retract(line, drafted, num_good)
                 for member in self._checkers:
-                    member.forget(read, num_good)
+                    member.retract(line, read, num_good)
+                if line.sequence.is_over:
+                    self._unpin(line)
+
+    def _unpin(self, line: Line) -> None:
+        for member in (self._small, *self._checkers):
+            member.unpin(line)
 
     def _admit(self, max_sequences: int) -> list[Line]:
         """The oldest that fit every member's cache together, so that none evicts another."""
         lines = self._running | self._waiting
         running: dict[Sequence, Line] = {}
-        prompts, self._num_held_slots = set(), 0
+        prefixes, self._num_held_slots = set[int](), 0
         for sequence, line in lines.items():
             line.drafts.clear()  # of a round that ran out of memory
             num_slots = min(sequence.max_tokens, len(sequence.picks) + MAX_RESERVED_TOKENS)
-            num_slots += 0 if id(sequence.prompt) in prompts else len(sequence.prompt)
+            num_slots += line.share_prompt(prefixes)
             is_full = self._num_held_slots + num_slots > self.num_slots
             if running and (is_full or len(running) == max_sequences):
                 break
-            prompts.add(id(sequence.prompt))  # siblings have one list
             self._num_held_slots += num_slots
             running[sequence] = line
+        for sequence in self._running.keys() - running.keys():
+            self._unpin(lines[sequence])
         self._running, self._waiting = running, {s: x for s, x in lines.items() if s not in running}
         return list(running.values())
 
@@ -134,8 +146,9 @@ class PairBackend:
         self._reads = {line: [] for line in wanted}
         for line, reads in self._reads.items():
             first, last = wanted[line][0].tokens, wanted[line][-1].tokens
+            num_read = len(last) - len(first) + 1
             for member in members:
-                read = Sequence(last, 1, self._no_text, num_read=len(last) - len(first) + 1)
+                read = Sequence(last, 1, self._no_text, num_read=num_read, reader=line)
                 member.add(read)
                 reads.append((member, read))
         while not all(read.is_over for reads in self._reads.values() for _, read in reads):

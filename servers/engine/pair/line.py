@@ -1,12 +1,15 @@
 """A pair's sequence, with the tokens that are drafted for it and not yet decided."""
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
 
 from loomwork.servers.engine.sampler import Odds
 from loomwork.servers.engine.sequence import Distribution, Outcome, Pick, Sequence
+
+_BLOCK_TOKENS = 8
 
 
 class Draws(NamedTuple):
@@ -43,10 +46,19 @@ class Line:
         # A position keeps its draws when its draft is thrown away, since nothing that is kept has
         # depended on them. So the text is the same however far ahead the drafts went.
         self._draws: list[Draws] = []
+        starts = range(0, len(self._tokens), _BLOCK_TOKENS)
+        blocks = [hash(tuple(self._tokens[i : i + _BLOCK_TOKENS])) for i in starts]
+        self._prefixes = frozenset(accumulate(blocks, lambda *both: hash(both)))
 
     @property
     def tokens(self) -> list[int]:
         return self._tokens + [draft.pick.token_id for draft in self.drafts]
+
+    def share_prompt(self, known: set[int]) -> int:
+        """Add its prefixes to those of other lines. Returns the most tokens that are new."""
+        before = len(known)
+        known |= self._prefixes
+        return min(len(self.sequence.prompt), (len(known) - before) * _BLOCK_TOKENS)
 
     def may_draft(self, num_ahead: int) -> bool:
         """`num_ahead` is how many drafts may follow one that could yet be rejected."""

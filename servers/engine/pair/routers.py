@@ -13,7 +13,7 @@ from loomwork.orchestrator.pair import Pair
 from loomwork.orchestrator.source import Source
 from loomwork.orchestrator.svm import NUM_FEATURES, Svm
 from loomwork.servers.engine.sampler import top_logprobs
-from loomwork.servers.user_code import load_function, raised
+from loomwork.servers.user_code import load_function, raised, refuse_clashes
 
 # For each row of the small model's logits: whether it is routed, or why there is no telling.
 Router: TypeAlias = Callable[[Tensor], Sequence[bool | str]]
@@ -48,6 +48,7 @@ def _by_svm(svm: Svm) -> Router:
 
 
 def _by_function(source: Source) -> Router:
+    refuse_clashes(source.file, source.texts)
     function = load_function(source.file, source.name, source.texts, ("probabilities",))
     if inspect.iscoroutinefunction(function):
         raise JobError(f"the router {source.name} in {source.file} must not be async")
