@@ -4,7 +4,6 @@ from loomwork.clients.errors import RequestRejected
 from loomwork.clients.wire import CompletionRequest
 from loomwork.servers.engine.sequence import Distribution
 from loomwork.servers.routes import completions
-from loomwork.servers.routes.tokens import token_text
 from tests.support.engines import load_one
 from tests.support.tiny_models import save_tiny
 
@@ -25,7 +24,7 @@ def test_what_a_request_leaves_out_comes_from_the_generation_config(engine):
 
 def test_a_sentencepiece_token_keeps_its_space(engine):
     token_ids = engine.tokenizer.convert_tokens_to_ids(["\u2581a", "a", "\u2581"])
-    assert [token_text(token_id, engine) for token_id in token_ids] == [" a", "a", " "]
+    assert [engine.token_text(token_id) for token_id in token_ids] == [" a", "a", " "]
 
 
 def test_a_huge_text_is_refused_unread(engine):
