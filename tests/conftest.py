@@ -16,8 +16,7 @@ from tests.support.toy_server import ToyServer  # noqa: E402
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-LIGHT_PLACES = {"orchestrator", "loomwork", "test_services.py", "test_install.py"}
-LIGHT_PLACES |= {"test_pair.py", "test_svm_router.py", "test_batcher.py"}  # tiny models at most
+LIGHT_PLACES = {"orchestrator", "loomwork", "servers", "test_services.py", "test_install.py"}
 MODEL_FIXTURES = {"local_url", "vllm_url", "server_url", "reference", "real"}
 
 

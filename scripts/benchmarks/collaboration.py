@@ -30,7 +30,7 @@ def compare(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--large", default=LARGE)
-    parser.add_argument("--tokens", type=int, default=48, help="of each response")
+    parser.add_argument("--tokens", type=int, default=32, help="of each response")
     parser.add_argument("--rounds", type=int, default=3, help="of 32 prompts")
     parser.add_argument("--sample", type=int, default=2, help="of those, for transformers")
     parser.add_argument("--single", type=int, default=8, help="prompts to run one at a time")

@@ -63,7 +63,7 @@ def shares(generator: dict[str, Any], url: str, num_tokens: int) -> tuple[float,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=48, help="of each response")
+    parser.add_argument("--tokens", type=int, default=32, help="of each response")
     parser.add_argument("--plot", type=Path, default=HERE.parents[1] / "docs/routers.png")
     args = parser.parse_args()
     print(describe_machine("torch", "transformers"), flush=True)
