@@ -17,6 +17,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 LIGHT_PLACES = {"orchestrator", "loomwork", "servers", "test_services.py", "test_install.py"}
+LIGHT_PLACES |= {"test_collaboration.py"}  # so that both processes take about as long
 MODEL_FIXTURES = {"local_url", "vllm_url", "server_url", "reference", "real"}
 
 
