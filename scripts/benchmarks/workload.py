@@ -39,10 +39,14 @@ def standard_job(overrides: dict[str, Any] | None = None) -> loomwork.Job:
     return loomwork.load_job(JOB_FILE, list((overrides or {}).items()))
 
 
-def count_nodes(records: list[dict]) -> int:
+def all_ok(records: list[dict]) -> list[dict]:
     if failed := [record["error"] for record in records if record["status"] != "ok"]:
         raise SystemExit(f"a row failed: {failed[0]}")
-    return sum(record["nodes"] for record in records)
+    return records
+
+
+def count_nodes(records: list[dict]) -> int:
+    return sum(record["nodes"] for record in all_ok(records))
 
 
 def run_loomwork(url: str, prompts: list[str], overrides: dict[str, Any] | None = None) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from common import server_process
+from workload import all_ok
 
 import loomwork
 
@@ -64,6 +65,4 @@ def write(
         "search": {"strategy": "best_of_n", "budget": 1},
     }
     records = loomwork.run(job, [{"prompt": prompt} for prompt in prompts], out)
-    if failed := [record["error"] for record in records if record["status"] != "ok"]:
-        raise SystemExit(f"a row failed: {failed[0]}")
-    return sum(record["usage"]["generated_tokens"] for record in records)
+    return sum(record["usage"]["generated_tokens"] for record in all_ok(records))
