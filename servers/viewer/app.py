@@ -1,7 +1,6 @@
 """The page's files, the three questions that it asks, and the task that keeps the index fresh."""
 
 import asyncio
-import sqlite3
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from loomwork.clients.errors import JobError
 from loomwork.servers.viewer import folder as run_folder
 from loomwork.servers.viewer import guard
 from loomwork.servers.viewer.index import Query, RowIndex
@@ -24,8 +22,6 @@ _TYPES = {
     ".svg": "image/svg+xml",
 }
 _FOLLOW_SECONDS = 0.25
-# A folder can be deleted, and be back as a new run a moment later.
-_UNREADABLE = (JobError, sqlite3.Error, OSError, msgspec.DecodeError)
 
 
 class Viewer:
@@ -45,12 +41,13 @@ class Viewer:
         return app
 
     async def follow(self) -> None:
+        """It outlasts faults: a folder can be deleted, and be back as a new run a moment later."""
         while True:
             try:
                 while await off_loop(self._index.advance):
                     pass
                 self._index_problem = None
-            except _UNREADABLE as error:
+            except run_folder.UNREADABLE as error:
                 self._index_problem = f"cannot index the run: {error}"
             await asyncio.sleep(_FOLLOW_SECONDS)
 
@@ -88,6 +85,6 @@ class Viewer:
 async def _answer(read: Callable[[], object]) -> web.Response:
     try:
         body = await off_loop(lambda: msgspec.json.encode(read()))
-    except _UNREADABLE as error:
+    except run_folder.UNREADABLE as error:
         raise web.HTTPServiceUnavailable(text=str(error)) from error
     return web.Response(body=body, content_type="application/json")

@@ -1,6 +1,7 @@
 """Reads the run folder. A reader holds up the run's commits, so every read here is short."""
 
 import sqlite3
+import zlib
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
@@ -8,8 +9,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from loomwork.clients.errors import JobError
 from loomwork.orchestrator.store import database, layout, read_tree
 from loomwork.servers.viewer.texts import Line, decode_line, excerpt, input_text
+
+UNREADABLE = (JobError, OSError, sqlite3.Error, zlib.error, msgspec.DecodeError)
 
 _PAGE_ROWS = 1000
 _PAGE_BYTES = 2**21

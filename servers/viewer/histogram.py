@@ -44,10 +44,13 @@ def histogram(db: sqlite3.Connection) -> dict[str, Any] | None:
 
 
 def _round_edges(low: float, high: float, max_bins: int) -> list[float]:
-    # Dividing first cannot overflow, and the floor keeps neighbouring edges apart.
-    least_width = max(high / max_bins - low / max_bins, abs(high) * 1e-9)
-    exponent = math.floor(math.log10(least_width := least_width if least_width > 1e-300 else 1))
+    least_width = high / max_bins - low / max_bins  # dividing first cannot overflow
+    if least_width <= max(abs(high) * 1e-9, 1e-300):  # the scores are as good as equal
+        least_width = max(abs(high) / 1000, 0.1)
+    exponent = math.floor(math.log10(least_width))
     digit = next((d for d in (1, 2, 5) if float(f"{d}e{exponent}") >= least_width), 10)
     width = float(f"{digit}e{exponent}")
-    multiples = range(math.floor(low / width), math.floor(high / width) + 2)
-    return [float(f"{multiple * digit}e{exponent}") for multiple in multiples]
+    first, last = math.floor(low / width), math.floor(high / width) + 1
+    margin = max(0, _MIN_BINS - (last - first)) // 2
+    # By way of text, so that 3 * 0.1 is 0.3.
+    return [float(f"{n * digit}e{exponent}") for n in range(first - margin, last + margin + 1)]

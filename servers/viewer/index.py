@@ -17,6 +17,7 @@ from loomwork.servers.viewer.texts import Line, decode_line, fold
 
 # `texts` is apart so that sorting and counting read few pages. `hits` are the latest search's.
 _SCHEMA = """
+PRAGMA page_size = 32768;
 PRAGMA journal_mode = OFF;
 PRAGMA cache_size = -32768;
 CREATE TABLE entries (number INTEGER PRIMARY KEY, row INTEGER, status TEXT, score REAL);
@@ -59,7 +60,9 @@ class RowIndex:
         self._last_kept: Stamp | None = None  # the last that did not fail
         self._from_first_failure: list[Stamp] = []
         self._needle, self._searched_to = b"", 0
-        self._version = time.time_ns() // 1000  # so that a page notices a restarted viewer
+        # One moves on with every change, and one whenever rows are dropped. They start from the
+        # clock, so that a page notices a restarted viewer.
+        self._version = self._epoch = time.time_ns() // 1000
         self._summary: dict[str, Any] = {}
 
     def close(self) -> None:
@@ -94,6 +97,7 @@ class RowIndex:
             if self._summary.get("version") != self._version:
                 self._summary = {
                     "version": self._version,
+                    "epoch": self._epoch,
                     "statuses": {status: each["rows"] for status, each in self._totals.items()},
                     "totals": sum(self._totals.values(), Counter()),
                     "scores": histogram(self._db),
@@ -164,3 +168,4 @@ class RowIndex:
                 self._db.execute(f"DELETE FROM {table} WHERE number IN ({dropped})", (status,))
             del self._totals[status]
         self._last, self._from_first_failure, self._needle = self._last_kept, [], b""
+        self._epoch += 1

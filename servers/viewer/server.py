@@ -13,7 +13,7 @@ from aiohttp import web
 from loomwork.clients.errors import JobError
 from loomwork.clients.tasks import background
 from loomwork.servers.viewer.app import Viewer
-from loomwork.servers.viewer.folder import read_progress
+from loomwork.servers.viewer.folder import UNREADABLE, read_progress
 from loomwork.servers.viewer.index import RowIndex
 from loomwork.servers.viewer.threads import off_loop
 
@@ -37,7 +37,12 @@ def view(folder: Path, port: int | None, announce: Callable[[str], None]) -> Non
 
 @asynccontextmanager
 async def viewing(folder: Path, port: int | None) -> AsyncIterator[str]:
-    await off_loop(read_progress, folder)  # which refuses a folder that is no run
+    try:
+        await off_loop(read_progress, folder)
+    except JobError:
+        raise
+    except UNREADABLE as error:
+        raise JobError(f"cannot read {folder}: {error}") from error
     with _listen(port) as listener, closing(RowIndex(folder)) as index:
         viewer = Viewer(folder, index)
         runner = web.AppRunner(viewer.application(), access_log=None, shutdown_timeout=0.1)

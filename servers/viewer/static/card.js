@@ -1,7 +1,7 @@
 // One node as it is drawn in the tree.
 
 import { h, px } from "./dom.js";
-import { oneLine, score } from "./format.js";
+import { counted, oneLine, score, short } from "./format.js";
 import { routeStripe } from "./routing.js";
 import { isScreenedOut, isStart } from "./tree.js";
 
@@ -16,17 +16,22 @@ export function createCard(node, tree, layout) {
   };
   if (isStart(node)) return h(`.card.start.${node.kind}`, attributes, stepLabel(node));
   const isResult = node.result !== null;
+  const isFolded = node.numBelow > 0 && !layout.childrenOf(node).length;
+  const showsLogprob = !tree.scores.length && node.tokens > 0 && node.logprob !== null;
+  const hidden = `${counted(node.numBelow, "hidden node")} after this one`;
   return h(
     `.card.${node.kind}`,
     attributes,
     h(".words", stepLabel(node)),
     h(
       ".foot",
+      isFolded && h("span.more", { title: hidden }, `+${short(node.numBelow)}`),
       isResult && h("span.star", tree.results.length > 1 ? `★${node.result + 1}` : "★"),
       !layout.isCompact && node.finish && h("span.quiet", node.finish),
       !layout.isCompact && meter(node.score, tree.scores),
       isScreenedOut(node) && h("span.quiet", layout.isCompact ? "out" : "screened out"),
       node.score !== null && h("b", score(node.score)),
+      showsLogprob && h("span.quiet", { title: "The step's logprob" }, score(node.logprob)),
     ),
     node.routing && routeStripe(node.routing),
   );

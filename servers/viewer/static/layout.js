@@ -12,9 +12,7 @@ const TOKEN_CHARS = 12;
  * takes the highest lane that is free in all its columns. That keeps the steps that lost right
  * under the one that won, and no edges cross.
  */
-export function layOut(tree, hidesPruned, viewWidth) {
-  const childrenOf = (node) =>
-    hidesPruned ? node.children.filter((child) => child.isShownAlways) : node.children;
+export function layOut(tree, childrenOf, viewWidth) {
   const columns = [];
   const lanes = new Map();
   const stack = [tree.root];
@@ -37,10 +35,10 @@ export function layOut(tree, hidesPruned, viewWidth) {
     numLanes = Math.max(numLanes, lane + 1);
   }
 
-  const numSteps = Math.max(1, columns.length - 1);
+  const numSteps = Math.max(1, tree.root.height);
   const isCompact = tree.nodes.filter(isToken).length > 0.8 * tree.nodes.length;
   const room = viewWidth - 2 * PADDING - START_WIDTH;
-  const cardWidth = isCompact ? 132 : clamp(Math.floor(room / numSteps) - GAP, 156, 640);
+  const cardWidth = isCompact ? 150 : clamp(Math.floor(room / numSteps) - GAP, 156, 640);
   const [cardHeight, laneHeight] = isCompact ? [28, 34] : [62, 69];
   const pitch = cardWidth + GAP;
   const left = (depth) => PADDING + (depth && START_WIDTH + GAP + (depth - 1) * pitch);
@@ -49,7 +47,7 @@ export function layOut(tree, hidesPruned, viewWidth) {
     childrenOf,
     isCompact,
     gap: GAP,
-    width: left(numSteps) + cardWidth + PADDING,
+    width: left(Math.max(1, columns.length - 1)) + cardWidth + PADDING,
     height: numLanes * laneHeight + 2 * PADDING,
     has: (node) => lanes.has(node),
     depthAt: (x) => Math.floor((x - left(1)) / pitch) + 1,

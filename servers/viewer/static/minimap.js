@@ -1,10 +1,15 @@
-// The whole tree in a corner, when much of it is out of view. Dragging on it moves the view.
+// The whole tree in the corner under its start, when much of it is out of view. Dragging on it moves the view.
 
 import { byId, set } from "./dom.js";
 
-const [WIDTH, HEIGHT] = [132, 76];
+const [WIDTH, HEIGHT] = [56, 96];
 const SHOWN_FROM_VIEWS = 1.6;
-const COLOURS = { pruned: "--line-strong", open: "--quiet", committed: "--accent", chosen: "--accent" };
+const COLOURS = {
+  pruned: "--line-strong",
+  open: "--quiet",
+  committed: "--accent",
+  chosen: "--accent",
+};
 
 export class Minimap {
   #map = byId("minimap");

@@ -23,12 +23,13 @@ export function showNode(node, tree, job, onPick) {
       ".heading",
       h("h2", `Node ${node.node}`),
       h(`span.badge.${node.kind}`, node.result === null ? node.kind : "result"),
-      h("span.quiet.line", { title: facts }, facts),
+      h("span.quiet", facts),
     ),
     text,
     node.truncated && h("p.rejected", "A judge saw only part of this text."),
     node.routing && routedTokens(node),
     scoreTable(node),
+    node.columns && disclosure("Columns", node.columns),
     node.details && disclosure("Details", node.details),
   );
   const mark = text.querySelector("mark");
@@ -45,15 +46,20 @@ function scoreTable(node) {
   if (node.score === null && !parts.length) return null;
   const before = new Map(Object.entries(node.up?.scores ?? {}));
   const coverages = new Map(Object.entries(node.coverage));
-  const line = (name, value, earlier, coverage) =>
-    h(
+  const line = (name, value, earlier, coverage) => {
+    const gain = value !== null && earlier != null && change(value - earlier);
+    const tone = coverage < DOUBTFUL_COVERAGE ? "rejected" : "quiet";
+    return h(
       "tr",
       h("th.text", name),
       h("td", h("b", score(value))),
-      before.size > 0 && h("td.quiet", value !== null && earlier != null && change(value - earlier)),
-      coverages.size > 0 &&
-        h(coverage < DOUBTFUL_COVERAGE ? "td.rejected" : "td.quiet", coverage != null && percent(coverage)),
+      before.size > 0 && h("td.quiet", gain),
+      coverages.size > 0 && h(`td.${tone}`, coverage != null && percent(coverage)),
     );
+  };
+  const lines = parts.map(([name, value]) =>
+    line(name, value, before.get(name), coverages.get(name)),
+  );
   const head = h(
     "tr",
     h("th"),
@@ -64,7 +70,7 @@ function scoreTable(node) {
   return h(
     "table.parts",
     h("thead", head),
-    h("tbody", parts.map(([name, value]) => line(name, value, before.get(name), coverages.get(name)))),
+    h("tbody", lines),
     h("tfoot", line("Total", node.score, node.up?.score)),
   );
 }

@@ -4,15 +4,16 @@ import { byId, fill, h, printable, set, svg } from "./dom.js";
 import { counted, dotted, duration, percent, short, whole } from "./format.js";
 
 const RATES = ["rows", "nodes", "tokens"]; // in the order of a sample of the pace, after its time
-const SPARK_POINTS = 40;
+const SPARK_POINTS = 24;
 
 export function showProgress(status) {
   const { name, state, done, total, statuses, job, pulse } = status;
   const share = total ? Math.floor((100 * done) / total) / 100 : null;
-  document.title = printable(dotted(share !== null && share < 1 && percent(share), name, "Loomwork"));
+  const isUnderWay = share !== null && share < 1;
+  document.title = printable(dotted(isUnderWay && percent(share), name, "Loomwork"));
   show("name", name);
   show("state", state).className = `badge ${state}`;
-  show("job", job ? dotted(job.strategy, writers(job)) : "");
+  show("job", job ? dotted(baseName(job.strategy), writers(job)) : "");
   show("time", describeTime(status));
   show("totals", describeTotals(status));
   fill(
@@ -36,9 +37,8 @@ function show(id, text) {
   return element.title === printable(text) ? element : set(fill(element, text), { title: text });
 }
 
-function writers({ model, large }) {
-  return [model, large].flatMap((name) => name?.split("/").findLast(Boolean) ?? []).join(" + ");
-}
+const baseName = (path) => path.split("/").findLast(Boolean);
+const writers = ({ model, large }) => [model, large].filter(Boolean).map(baseName).join(" + ");
 
 function describeTime({ state, pulse }) {
   if (state === "running") {
@@ -48,12 +48,13 @@ function describeTime({ state, pulse }) {
 }
 
 function describeTotals({ totals, cost }) {
+  if (!totals.rows) return "No row has finished yet";
   return dotted(
     `${short(totals.nodes ?? 0)} nodes`,
     `${short(totals.generated_tokens ?? 0)} tokens written`,
     totals.tokens && `${percent((totals.routed ?? 0) / totals.tokens)} routed`,
-    `${short(totals.prompt_tokens ?? 0)} read`,
-    cost !== null && `cost ${short(cost)}`,
+    `${short(totals.prompt_tokens ?? 0)} tokens read`,
+    cost !== null && `cost ${short(cost)} so far`,
   );
 }
 
@@ -71,7 +72,8 @@ function rateTile(name, column, { rates, pace }, state) {
 }
 
 function sparkline(pace, column) {
-  const stride = Math.ceil(pace.length / SPARK_POINTS);
+  // Replies come in bursts, so a point stands for several samples as soon as there are enough.
+  const stride = Math.max(Math.ceil(pace.length / SPARK_POINTS), pace.length > 12 ? 4 : 1);
   const samples = pace.filter((_, i) => (pace.length - 1 - i) % stride === 0);
   const points = samples.slice(1).map((sample, i) => {
     const seconds = sample[0] - samples[i][0];
@@ -81,9 +83,8 @@ function sparkline(pace, column) {
   if (points.length < 2) return chart;
   const [start, end] = [points[0][0], points.at(-1)[0]];
   const top = Math.max(...points.map(([, rate]) => rate)) || 1;
-  const line = points
-    .map(([time, rate]) => `${(100 * (time - start)) / (end - start || 1)},${23 - (22 * rate) / top}`)
-    .join(" ");
+  const x = (time) => (100 * (time - start)) / (end - start || 1);
+  const line = points.map(([time, rate]) => `${x(time)},${23 - (22 * rate) / top}`).join(" ");
   return fill(
     chart,
     svg("polygon", { points: `0,24 ${line} 100,24` }),

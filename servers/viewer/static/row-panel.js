@@ -6,7 +6,7 @@ import { byId, fill, h } from "./dom.js";
 import { counted, dotted, oneLine, percent, score, whole } from "./format.js";
 import { disclosure, showNode } from "./node-panel.js";
 import { TreeView } from "./tree-view.js";
-import { buildTree } from "./tree.js";
+import { buildTree, tip } from "./tree.js";
 
 const KINDS = ["chosen", "committed", "open", "pruned"];
 // Browsers limit how often the address may change, and a held key would reach that.
@@ -17,7 +17,7 @@ export class RowPanel {
   #row = null;
   #picked = null; // the id of the node that the user chose, if any
   #shown = null;
-  #job = null;
+  #status = null;
   #timer;
 
   constructor() {
@@ -35,15 +35,14 @@ export class RowPanel {
   }
 
   async refresh(status, before) {
-    const isFirstJob = status.job && !this.#job;
-    this.#job = status.job;
+    const isFirstJob = status.job && !this.#status?.job;
+    this.#status = status;
     if (isFirstJob && this.#shown?.tree) this.#select(false);
     if (this.#row === null) return;
-    // Only a failed row is ever done again, unless the folder has come to hold another run.
-    const record = this.#shown?.row === this.#row ? this.#shown.record : null;
-    const isFinal = record && record.status !== "failed" && status.done >= before?.done;
-    const stamp = (each) => each && [each.version, each.state, each.pulse?.time].join();
-    if (!isFinal && (stamp(status) !== stamp(before) || !this.#shown)) await this.#load();
+    // A finished row changes only if it is dropped, which starts a new epoch.
+    const stamp = (each) =>
+      this.#shown.record ? each?.epoch : [each?.version, each?.state, each?.pulse?.time].join();
+    if (this.#shown?.row !== this.#row || stamp(status) !== stamp(before)) await this.#load();
   }
 
   #load = coalesced(async () => {
@@ -52,9 +51,9 @@ export class RowPanel {
     if (found === undefined || row !== this.#row) return;
     const isAnotherRow = row !== this.#shown?.row;
     // Only a few unfinished rows are reported, and one that drops out is still worth seeing.
-    if (!found && !isAnotherRow && this.#shown.tree?.isLive) return;
+    const isRunning = this.#status?.state === "running";
+    if (!found && !isAnotherRow && this.#shown.tree?.isLive && isRunning) return;
     const record = found?.record ?? null;
-    if (record && !isAnotherRow && JSON.stringify(record) === JSON.stringify(this.#shown.record)) return;
     const tree = found?.tree ? buildTree(found.tree) : null;
     this.#shown = { row, record, tree };
     showTitle(row, record, tree);
@@ -66,7 +65,7 @@ export class RowPanel {
     }
     showMessage(null);
     showToolbar(tree, record);
-    this.#view.show(tree, isAnotherRow);
+    if (isAnotherRow) this.#view.rewind();
     this.#select(isAnotherRow && this.#picked !== null);
   });
 
@@ -81,17 +80,16 @@ export class RowPanel {
   #select(reveals) {
     const { tree } = this.#shown;
     const node = tree.byId.get(this.#picked) ?? tree.results[0] ?? tip(tree.root);
-    this.#view.select(node);
-    if (reveals) this.#view.reveal(node);
+    this.#view.show(tree, node);
     byId("results").value = node.result ?? "";
-    showNode(node, tree, this.#job, (each) => this.#pick(each));
+    showNode(node, tree, this.#status?.job, (each) => this.#pick(each));
+    if (!reveals) return;
+    this.#view.reveal(node);
+    const table = byId("siblings");
+    if (table.scrollHeight > table.clientHeight) {
+      table.querySelector("[aria-current=true] th")?.scrollIntoView({ block: "nearest" });
+    }
   }
-}
-
-function tip(root) {
-  let node = root;
-  while (node.children.length) node = node.children[0];
-  return node;
 }
 
 function showMessage(title, text, input) {
@@ -107,6 +105,7 @@ function showMessage(title, text, input) {
 function showTitle(row, record, tree) {
   const pair = record?.collaboration;
   const facts = dotted(
+    record?.repeat !== undefined && `repeat ${record.repeat} of input row ${record.source_row}`,
     tree && counted(tree.nodes.length - 1, "node"),
     record?.usage.generated_tokens && `${counted(record.usage.generated_tokens, "token")} written`,
     pair && `${percent(pair.routed / pair.tokens)} routed`,
@@ -125,10 +124,11 @@ function showTitle(row, record, tree) {
 
 function showToolbar(tree, record) {
   const options = (record?.results ?? []).map((result, i) => {
-    const worth = result.score === null ? "" : score(result.score);
+    const likelihood = result.logprob !== null && `logprob ${score(result.logprob)}`;
+    const worth = result.score === null ? likelihood : score(result.score);
     return h("option", { value: i }, dotted(`★${i + 1}`, worth, oneLine(result.text, 60)));
   });
-  const title = h("option", { value: "", hidden: "" }, `Go to one of ${whole(options.length)} results`);
+  const title = h("option", { value: "", hidden: "" }, counted(options.length, "result"));
   fill(byId("results"), title, options).hidden = options.length < 2;
   const steps = tree.nodes.slice(1);
   fill(

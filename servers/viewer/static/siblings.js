@@ -15,7 +15,7 @@ export function siblings(node, tree, verdict, onPick) {
     const best = all.map(column.read).reduce(highest, null);
     return { ...column, best: all.length > 1 ? best : null };
   });
-  const head = columns.map(({ name, title }) => h("th", { title: title ?? name }, h(".words", name)));
+  const head = columns.map(({ name, title = name }) => h("th", { title }, h(".words", name)));
   return [
     h(
       ".heading",
@@ -41,7 +41,7 @@ function columnsOf(nodes, tree) {
   const later = { name: "Led to", title: "The best score after it", read: (node) => node.bestLater };
   const logprob = { name: "Logprob", read: (node) => node.logprob };
   const isScored = tree.scores.length && nodes.some((node) => node.score !== null);
-  return [isScored ? total : logprob, ...parts, later].filter((column) =>
+  return [isScored ? total : logprob, later, ...parts].filter((column) =>
     nodes.some((node) => column.read(node) !== null),
   );
 }

@@ -4,12 +4,14 @@ import { createCard } from "./card.js";
 import { byId, clamp, fill, onKeys, px, reconcile, set, svg } from "./dom.js";
 import { layOut } from "./layout.js";
 import { Minimap } from "./minimap.js";
-import { lineage } from "./tree.js";
+import { lineage, tip } from "./tree.js";
 
 const OVERDRAW = 160;
 const REVEAL_MARGIN = 40;
 const CORNER = 7;
 const DRAG_PIXELS = 4;
+// In a larger tree, whole subtrees come between a step and its rivals.
+const FOLDED_FROM_NODES = 300;
 // Later ones are drawn over earlier ones.
 const EDGE_KINDS = ["pruned", "open", "committed", "chosen", "trail", "best"];
 
@@ -21,6 +23,7 @@ export class TreeView {
   #layout = null;
   #selected = null;
   #trail = new Set();
+  #folds = null; // by the tree's size, until the user says
 
   constructor(onPick) {
     this.#onPick = onPick;
@@ -29,6 +32,11 @@ export class TreeView {
     byId("hide-pruned").addEventListener("change", () => {
       this.#arrange();
       this.#go(lineage(this.#selected).find(this.#layout.has));
+    });
+    byId("fold").addEventListener("change", ({ target }) => {
+      this.#folds = target.checked;
+      this.#arrange();
+      this.reveal(this.#selected);
     });
     this.#followPointer();
     const inColumn = (step) => {
@@ -45,17 +53,17 @@ export class TreeView {
     });
   }
 
-  show(tree, isAnotherRow) {
-    this.#tree = tree;
-    if (isAnotherRow) this.#view.scrollTo(0, 0);
-    this.#arrange();
+  show(tree, selected) {
+    const isNew = tree !== this.#tree;
+    [this.#tree, this.#selected, this.#trail] = [tree, selected, new Set(lineage(selected))];
+    set(this.#view, { "aria-activedescendant": `node-${selected.node}` });
+    byId("fold").checked = this.#folds ?? tree.nodes.length >= FOLDED_FROM_NODES;
+    if (isNew || byId("fold").checked) this.#arrange();
+    else this.#draw();
   }
 
-  select(node) {
-    this.#selected = node;
-    this.#trail = new Set(lineage(node));
-    set(this.#view, { "aria-activedescendant": `node-${node.node}` });
-    this.#draw();
+  rewind() {
+    this.#view.scrollTo(0, 0);
   }
 
   reveal(node) {
@@ -95,9 +103,21 @@ export class TreeView {
     view.addEventListener("pointerup", () => (grip = null));
   }
 
+  /** A folded tree keeps its top lane, so unfolding a node never moves it. */
+  #shownChildren() {
+    const hidesPruned = byId("hide-pruned").checked;
+    const unfolded = byId("fold").checked && new Set(lineage(tip(this.#selected)));
+    const topLane = unfolded && new Set(lineage(tip(this.#tree.root)));
+    return (node) => {
+      const children = node.children.filter((child) => !hidesPruned || child.isShownAlways);
+      if (!unfolded || unfolded.has(node)) return children;
+      return topLane.has(node) ? children.slice(0, 1) : [];
+    };
+  }
+
   #arrange() {
     if (!this.#tree) return;
-    const layout = layOut(this.#tree, byId("hide-pruned").checked, this.#view.clientWidth);
+    const layout = layOut(this.#tree, this.#shownChildren(), this.#view.clientWidth);
     this.#layout = layout;
     set(byId("sheet"), { style: { width: px(layout.width), height: px(layout.height) } });
     byId("sheet").classList.toggle("compact", layout.isCompact);

@@ -2,7 +2,8 @@
 
 /**
  * Each node gains `up`, `children` (the chosen first), `depth`, `result` (its place among the
- * results), `rank` (the best such place at or under it), `bestLater` and `kind`.
+ * results), `rank` (the best such place at or under it), `bestLater` (the best score under it),
+ * `height`, `numBelow` and `kind`.
  */
 export function buildTree({ nodes, results }) {
   const byId = new Map();
@@ -11,7 +12,7 @@ export function buildTree({ nodes, results }) {
     const up = byId.get(node.parent) ?? null;
     const depth = up ? up.depth + 1 : 0;
     Object.assign(node, { up, depth, children: [], result: null, rank: Infinity });
-    Object.assign(node, { bestLater: null, height: 0 });
+    Object.assign(node, { bestLater: null, height: 0, numBelow: 0 });
     up?.children.push(node);
     byId.set(node.node, node);
   }
@@ -26,6 +27,7 @@ export function buildTree({ nodes, results }) {
     if (!up) continue;
     up.rank = Math.min(up.rank, node.rank);
     up.height = Math.max(up.height, node.height + 1);
+    up.numBelow += node.numBelow + 1;
     up.bestLater = highest(up.bestLater, highest(node.score, node.bestLater));
     up.isShownAlways ||= node.isShownAlways;
   }
@@ -46,10 +48,18 @@ export function lineage(node) {
   return nodes;
 }
 
+/** Where the first children lead. */
+export function tip(node) {
+  let end = node;
+  while (end.children.length) end = end.children[0];
+  return end;
+}
+
 export const isScreenedOut = (node) => node.score === null && Object.keys(node.scores).length > 0;
 
 /** The root, or in propose the place at which the answers to a candidate begin. */
-export const isStart = (node) => !node.up || (!node.keep && !node.tokens && !node.finish && !node.text);
+export const isStart = (node) =>
+  !node.up || !(node.keep || node.tokens || node.finish || node.text);
 
 export const highest = (a, b) => (a === null ? b : b === null ? a : Math.max(a, b));
 

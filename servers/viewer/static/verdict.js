@@ -25,7 +25,7 @@ function whyChosen(node, better, job) {
   const rule = otherRule(job);
   if (leadsFurther(node, passedOver) && !job?.vote) {
     const others = "those that scored higher";
-    return passedOver.some((each) => each.children.length)
+    return passedOver.some((each) => each.bestLater !== null)
       ? `, but it led to ${score(node.bestLater)}, which ${others} did not reach`
       : `, and led to ${score(node.bestLater)}; ${others} were not continued${rule}`;
   }
@@ -36,11 +36,13 @@ function whyNot(node, rivals, job) {
   const winner = rivals.find((each) => each.kind === "chosen");
   if (!winner) return node.up.kind === "pruned" ? ", on a branch that was given up" : "";
   if (winner.score === null || winner.score === node.score) return "";
-  if (winner.score > node.score) return `, ${score(winner.score - node.score)} behind the chosen step`;
-  if (leadsFurther(winner, [node]) && node.children.length) {
-    return `, but it led to ${score(node.bestLater)} and the chosen step to ${score(winner.bestLater)}`;
-  }
-  return `, above the chosen step${otherRule(job)}`;
+  const gap = winner.score - node.score;
+  if (gap > 0) return `, ${score(gap)} behind the chosen step`;
+  if (!leadsFurther(winner, [node])) return `, above the chosen step${otherRule(job)}`;
+  const reached = score(winner.bestLater);
+  return node.bestLater === null
+    ? `, but was not continued, and the chosen step led to ${reached}${otherRule(job)}`
+    : `, but it led to ${score(node.bestLater)} and the chosen step to ${reached}`;
 }
 
 function leadsFurther(node, others) {
