@@ -82,7 +82,8 @@ class Sample(Struct, frozen=True, gc=False):
     `token_ids` and `logprobs` include whatever ended it. If `ends_mid_character`, `text` may lack
     its last characters. `logprobs` is empty unless all are known. A server with no tokenizer gives
     `num_tokens` in place of `token_ids`, may leave the stop string out, and may refuse.
-    A pair gives a `Route` for each token, and if asked a trace, which stays JSON to stay small.
+    A pair gives a `Route` and a piece of text for each token, and if asked a trace, which stays
+    JSON to stay small.
     """
 
     text: str
@@ -93,6 +94,7 @@ class Sample(Struct, frozen=True, gc=False):
     num_tokens: int = 0
     routing: str = ""
     trace: tuple[bytes, ...] = ()
+    pieces: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:

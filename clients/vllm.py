@@ -139,8 +139,8 @@ class VllmClient:
             # A token that ends inside a character is listed as "" or U+FFFD. Its text is withheld.
             finish, last = "length", logprobs.tokens[-1]
             ends_mid_character = not (last and REPLACEMENT not in last and text.endswith(last))
-        values = logprobs.token_logprobs
-        return Sample(text, ids, values, finish, ends_mid_character, 0, routing, trace)
+        values, pieces = logprobs.token_logprobs, tuple(logprobs.tokens) if routing else ()
+        return Sample(text, ids, values, finish, ends_mid_character, 0, routing, trace, pieces)
 
     def _to_reading(self, choice: Read, keys: list[str]) -> Reading:
         num_prompt_tokens = choice.num_prompt_tokens

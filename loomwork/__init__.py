@@ -8,9 +8,14 @@ from loomwork.clients.errors import JobError, LoomworkError, RunStopped
 if TYPE_CHECKING:
     from loomwork.api import (
         Context,
+        Event,
         Job,
         Node,
+        Record,
+        Report,
+        Result,
         Step,
+        export,
         gather,
         load_job,
         read_results,
@@ -23,12 +28,17 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Context",
+    "Event",
     "Job",
     "JobError",
     "LoomworkError",
     "Node",
+    "Record",
+    "Report",
+    "Result",
     "RunStopped",
     "Step",
+    "export",
     "gather",
     "load_job",
     "read_results",

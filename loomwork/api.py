@@ -1,34 +1,41 @@
 """The Python interface, on which the command line is built too."""
 
 import asyncio
-import itertools
 import tempfile
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import uvloop
 
 from loomwork.clients.tasks import gather
+from loomwork.orchestrator import store
 from loomwork.orchestrator.context import Context
-from loomwork.orchestrator.dataset import JsonLines
+from loomwork.orchestrator.exports.exporting import export_runs
+from loomwork.orchestrator.exports.options import Format, Labels, Options, Style
+from loomwork.orchestrator.exports.report import Report
+from loomwork.orchestrator.inputs import RowSource, open_input
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.job_file import load_job
-from loomwork.orchestrator.progress import Event, EventSink, Progress
+from loomwork.orchestrator.progress import EventSink, Progress
 from loomwork.orchestrator.runner import run_job
-from loomwork.orchestrator.shards import Shard
-from loomwork.orchestrator.store import read_results, read_status, read_traces, read_tree
-from loomwork.orchestrator.survey import survey
+from loomwork.orchestrator.store import read_status, read_traces, read_tree
 from loomwork.orchestrator.tree import Node, Step
 from loomwork.servers.launcher import provider_for
+from loomwork.typed import Event, Record, Result
 
 __all__ = [
     "Context",
+    "Event",
     "Job",
     "Node",
+    "Record",
+    "Report",
+    "Result",
     "Step",
+    "export",
     "gather",
     "load_job",
     "read_results",
@@ -40,16 +47,19 @@ __all__ = [
 ]
 
 JobSource: TypeAlias = Job | Mapping[str, Any] | str | Path
-RowSource: TypeAlias = Iterable[Mapping[str, Any]] | str | Path
 
 _MAX_UNREAD_EVENTS = 1024
 
 
-def run(job: JobSource, rows: RowSource, out: str | Path | None = None) -> list[dict[str, Any]]:
+def run(
+    job: JobSource, rows: RowSource, out: str | Path | None = None, *, limit: int | None = None
+) -> list[Record]:
     """Run a job to its end and return every row's record, in the order of the input.
 
-    `job` is a TOML file or a mapping of the same shape, and `rows` a JSON Lines file or an
-    iterable. With `out` the run is kept in that folder, and the same call resumes it.
+    `job` is a TOML file or a mapping of the same shape, in which a scorer may be a function of
+    `(prompt, response, row)`. `rows` is anything that `loomwork run` takes as its input, or an
+    iterable or async iterable of mappings or prompts. With `out` the run is kept in that folder,
+    and the same call resumes it. Raises `JobError` for a mistake, and `RunStopped` for a stop.
     """
     # A loop of its own on another thread, since a notebook's thread is running one already.
     with (
@@ -57,7 +67,7 @@ def run(job: JobSource, rows: RowSource, out: str | Path | None = None) -> list[
         closing(uvloop.new_event_loop()) as loop,
         ThreadPoolExecutor(1) as thread,
     ):
-        task = loop.create_task(execute(job, rows, folder, Progress()))
+        task = loop.create_task(execute(job, rows, folder, Progress(), limit=limit))
         try:
             thread.submit(loop.run_until_complete, task).result()
         finally:
@@ -66,18 +76,21 @@ def run(job: JobSource, rows: RowSource, out: str | Path | None = None) -> list[
 
 
 async def stream(
-    job: JobSource, rows: RowSource, out: str | Path | None = None
+    job: JobSource, rows: RowSource, out: str | Path | None = None, *, limit: int | None = None
 ) -> AsyncGenerator[Event]:
-    """As `run`, but yield `node`, `best` and `result` events. Closing it stops the run."""
-    events: asyncio.Queue[Event | None] = asyncio.Queue()
+    """As `run`, but yield events as they happen.
+
+    A slow reader holds the searches back. Leaving the loop, or closing the generator, stops them.
+    """
+    events: asyncio.Queue[Any] = asyncio.Queue()
     room = asyncio.Semaphore(_MAX_UNREAD_EVENTS)
 
-    async def put(event: Event) -> None:
+    async def put(event: dict[str, Any]) -> None:
         await room.acquire()
         events.put_nowait(event)
 
     with _folder(out) as folder:
-        task = asyncio.create_task(execute(job, rows, folder, Progress(), put))
+        task = asyncio.create_task(execute(job, rows, folder, Progress(), put, limit))
         task.add_done_callback(lambda _: events.put_nowait(None))
         try:
             while event := await events.get():
@@ -89,6 +102,34 @@ async def stream(
                 await task
 
 
+def read_results(folder: str | Path) -> Iterator[Record]:
+    """The finished rows, as in results.jsonl but in the order of the input."""
+    return cast(Iterator[Record], store.read_results(folder))
+
+
+def export(
+    folders: str | Path | Iterable[str | Path],
+    format: Format,
+    to: str | Path,
+    *,
+    style: Style | None = None,
+    min_score: float | None = None,
+    finish: Sequence[str] = (),
+    keep: Sequence[str] = (),
+    dedupe: bool = False,
+    row: Sequence[int] = (),
+    min_margin: float | None = None,
+    threshold: float | None = None,
+    labels: Labels | None = None,
+) -> Report:
+    """As `loomwork export`. The report has the counts that the command prints."""
+    paths = [Path(folders)] if isinstance(folders, str | Path) else list(map(Path, folders))
+    filters = min_score, finish, keep, dedupe, list(row)
+    return export_runs(
+        paths, Path(to), Options(format, style, *filters, min_margin, threshold, labels)
+    )
+
+
 async def execute(
     job: JobSource,
     rows: RowSource,
@@ -98,16 +139,12 @@ async def execute(
     limit: int | None = None,
 ) -> None:
     job = job if isinstance(job, Job) else load_job(job)
-    source = JsonLines(Path(rows)) if isinstance(rows, str | Path) else rows
-    if isinstance(source, JsonLines | Sequence):  # these can be read twice
-        num_rows = await asyncio.to_thread(survey, job, itertools.islice(source, limit))
-        progress.total_rows = Shard.parse(job.input.shard).share_of(num_rows)
-    async with AsyncExitStack() as stack:
+    async with open_input(rows, job, limit) as input, AsyncExitStack() as stack:
         if job.metrics.port is not None:
             from loomwork.servers.run_metrics import serving_metrics  # slow to import
 
             await stack.enter_async_context(serving_metrics(job.metrics, progress))
-        await run_job(job, source, folder, provider_for(job), progress, on_event, limit)
+        await run_job(job, input, folder, provider_for(job), progress, on_event)
 
 
 @contextmanager

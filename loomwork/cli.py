@@ -14,7 +14,8 @@ import typer
 from typer import Argument, Option
 
 from loomwork.clients.errors import JobError, RunStopped
-from loomwork.terminal.text import printable
+from loomwork.clients.text import printable
+from loomwork.orchestrator.exports.options import FINISHES, FLAWS, Format, Labels, Options, Style
 
 _EXIT_MISTAKE = 2
 
@@ -37,8 +38,15 @@ app = typer.Typer(
 
 @app.command()
 def run(
-    input: Annotated[Path, Argument(metavar="INPUT", help="JSON Lines: one object for each row.")],
-    out: Annotated[Path, Option(metavar="DIR", help="The run folder.")],
+    input: Annotated[
+        str,
+        Argument(
+            metavar="INPUT",
+            help="A .jsonl, .json, .csv, .tsv, .txt or .parquet file, which may be in .gz; "
+            "- for stdin; or hf:NAME for a Hugging Face dataset.",
+        ),
+    ],
+    out: Annotated[Path | None, Option(metavar="DIR", help="The run folder.")] = None,
     job: Annotated[Path | None, Option(metavar="JOB.toml", help="The job's settings.")] = None,
     settings: Annotated[
         list[str] | None,
@@ -59,6 +67,7 @@ def run(
         ),
     ] = None,
     limit: Annotated[int | None, Option(metavar="N", min=1, help="Only the first N rows.")] = None,
+    repeat: Annotated[int | None, Option(metavar="N", help="Search each row N times.")] = None,
     shard: Annotated[
         str | None, Option(metavar="I/N", help="Only every Nth row, from row I (0 to N - 1).")
     ] = None,
@@ -66,6 +75,12 @@ def run(
         str | None,
         Option(metavar="ADDRESS", help="Run models and Python scorers on a Ray cluster, or local."),
     ] = None,
+    dry_run: Annotated[
+        bool,
+        Option(
+            "--dry-run", help="Show the first row's prompts, and the most that a run could spend."
+        ),
+    ] = False,
 ) -> None:
     """Search every row of INPUT. The same command resumes."""
     from loomwork.orchestrator.job_file import load_job
@@ -76,11 +91,18 @@ def run(
         "generator.servers": server,
         "scorer.questions": question,
         "search.strategy": strategy,
+        "input.repeat": repeat,
         "input.shard": shard,
         "cluster.ray": ray,
     }
-    overrides = _overrides(flags, settings)
-    raise typer.Exit(run_in_terminal(load_job(job or {}, overrides), input, out, stream, limit))
+    loaded = load_job(job or {}, _overrides(flags, settings))
+    if dry_run:
+        from loomwork.terminal.forecast import dry_run_in_terminal
+
+        return dry_run_in_terminal(loaded, input, limit)
+    if out is None:
+        raise JobError("give --out DIR, the folder that the run is kept in")
+    raise typer.Exit(run_in_terminal(loaded, input, out, stream, limit))
 
 
 @app.command()
@@ -99,13 +121,60 @@ def status(
 @app.command()
 def export(
     folders: FoldersArgument,
-    format: Annotated[Literal["traces"], Option(help="A pair's tokens, with both models' top k.")],
-    to: Annotated[Path, Option(metavar="FILE", help="The JSON Lines file to write.")],
+    format: Annotated[Format, Option(help="The shape of an example.")],
+    to: Annotated[
+        Path, Option(metavar="FILE", help="A .jsonl, .jsonl.gz, .parquet or .dot file, or -.")
+    ],
+    style: Annotated[
+        Style | None, Option(help="By default, conversational if the run used a chat template.")
+    ] = None,
+    min_score: Annotated[
+        float | None, Option(metavar="X", help="Leave out what scores less.")
+    ] = None,
+    finish: Annotated[
+        list[str] | None, Option(metavar="REASON", help=f"Keep only these: {', '.join(FINISHES)}.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        Option(metavar="FLAW", help=f"Keep what is left out by default: {', '.join(FLAWS)}."),
+    ] = None,
+    dedupe: Annotated[
+        bool, Option("--dedupe", help="Leave out a response that its prompt has had before.")
+    ] = False,
+    row: Annotated[list[int] | None, Option(metavar="N", help="Only these rows.")] = None,
+    min_margin: Annotated[
+        float | None, Option(metavar="X", help="dpo: the least lead of the chosen score.")
+    ] = None,
+    threshold: Annotated[
+        float | None, Option(metavar="X", help="kto, prm: the least score that is labelled true.")
+    ] = None,
+    labels: Annotated[
+        Labels | None, Option(help="prm: by a step's own score (the default), or those below it.")
+    ] = None,
 ) -> None:
-    """Write what runs have finished so far to a file."""
-    from loomwork.orchestrator.export import export_traces
+    """Write what runs have finished so far to a file, with a dataset card beside it."""
+    from loomwork.orchestrator.exports.exporting import export_runs
 
-    print(printable(f"wrote {export_traces(folders, to):,} {format} to {to}"), file=sys.stderr)
+    filters = min_score, finish or (), keep or (), dedupe, row or ()
+    report = export_runs(
+        folders, to, Options(format, style, *filters, min_margin, threshold, labels)
+    )
+    written = "traces" if format == "traces" else f"examples from {report.rows:,} rows"
+    for line in (f"wrote {report.examples:,} {written} to {to}", *report.findings()):
+        print(printable(line), file=sys.stderr)
+
+
+@app.command()
+def view(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run folder.")],
+    port: Annotated[
+        int | None, Option(metavar="N", min=0, max=65535, help="0 takes a free one.")
+    ] = None,
+) -> None:
+    """Serve a page on this machine that shows a run and its trees, and print its URL."""
+    from loomwork.servers.viewer.server import view
+
+    view(folder, port, partial(print, flush=True))
 
 
 @app.command()
@@ -124,7 +193,7 @@ def train_router(
             "train-router needs scikit-learn: install Loomwork with its `models` or `router` extra "
             '(pip install ".[router]" in a clone)'
         )
-    from loomwork.orchestrator.export import replacing
+    from loomwork.orchestrator.exports.files import replacing
     from loomwork.orchestrator.svm_training import train_svm
     from loomwork.terminal.router import describe
 

@@ -164,6 +164,7 @@ class Context:
         key, node_id = self._claim_place(origin.key), self._claim_ids(1)
         scene = self._scenes[node_id] = await self._open_scene({**self.row, **columns})
         node = Node(node_id, key, None, scene.first_step, start=node_id, origin=origin)
+        node.columns = columns
         self._register([node])
         for each in (origin, node) if origin.parent and not origin.score else (node,):
             await self.emit("node", **records.describe_node(each))
@@ -172,6 +173,10 @@ class Context:
     def prompt_of(self, node: Node) -> str:
         """As a judge sees it."""
         return self._scenes[node.start].case.prompt
+
+    def describe(self, results: Sequence[Node] = ()) -> dict[str, Any]:
+        """The tree as it stands, in the shape that a run folder keeps."""
+        return records.describe_tree(self.prompt_of(self.root), self.nodes, results)
 
     async def perplexity(self, node: Node, text: str) -> float | None:
         """Of `text` alone, under the model that writes `node`, if its servers can tell."""

@@ -1,6 +1,6 @@
 """A job's settings. `docs/jobs.md` leads to what each one means."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
@@ -17,20 +17,38 @@ from loomwork.orchestrator.settings.sizes import sized
 from loomwork.orchestrator.shards import Shard
 from loomwork.orchestrator.templates import Template
 
+InputFormat: TypeAlias = Literal["jsonl", "json", "csv", "tsv", "txt", "parquet"]
+
+DEFAULT_TEMPLATE = "{prompt}"
+
 
 class PromptSettings(Section):
-    template: Text = "{prompt}"
-    system: str = ""
+    template: Text = DEFAULT_TEMPLATE
+    system: str | None = None
     chat: Chat = "auto"
     response_start: str = ""
 
     @property
     def templates(self) -> tuple[str, ...]:
-        return self.template, self.system, self.response_start
+        return self.template, self.system or "", self.response_start
+
+    @property
+    def uses_system_column(self) -> bool:
+        """A job with a template of its own says itself what each column is for."""
+        return self.system is None and self.template == DEFAULT_TEMPLATE
 
 
 class InputSettings(PromptSettings):
     shard: Annotated[str, AfterValidator(lambda text: str(Shard.parse(text)))] = "0/1"
+    repeat: Count = 1
+    format: InputFormat | None = None
+    quotes: bool = True
+    split: Text | None = None
+    subset: Text | None = None
+
+    def num_searches(self, num_rows: int) -> int:
+        """That this shard makes of an input with so many rows."""
+        return Shard.parse(self.shard).share_of(num_rows) * self.repeat
 
 
 class PrompterSettings(PromptSettings, GeneratorSettings, SharingSettings):
@@ -89,8 +107,13 @@ class Job(Section):
         self.__dict__["search"] = search  # frozen only once it is built
         is_sampled = search.strategy != "enumerate" and not search.is_own
         name = "prompter" if self.prompter else "generator"
-        if search.results > 1 and is_sampled and not (self.prompter or self.generator).temperature:
+        is_greedy = is_sampled and not (self.prompter or self.generator).temperature
+        if search.results > 1 and is_greedy:
             raise ValueError(f"at {name}.temperature 0, all of a row's results would be the same")
+        if self.input.repeat > 1 and search.strategy == "enumerate":
+            raise ValueError("enumerate lists the same completions each time: leave out --repeat")
+        if self.input.repeat > 1 and is_greedy and search.strategy != "score":
+            raise ValueError(f"at {name}.temperature 0, all of a row's repeats would be the same")
         return self
 
     @model_validator(mode="after")

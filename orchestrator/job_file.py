@@ -1,6 +1,5 @@
 """Builds a job from a TOML file or a mapping, and overrides such as `--set search.budget=32`."""
 
-import copy
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -29,7 +28,7 @@ def load_writers(source: Path | None, overrides: Iterable[tuple[str, Any]]) -> W
 def _load(
     kind: type[M], source: str | Path | Mapping[str, Any], overrides: list[tuple[str, Any]]
 ) -> M:
-    data = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(Path(source))
+    data = _from_mapping(source) if isinstance(source, Mapping) else _read(Path(source))
     for key, value in overrides:
         _drop_replaced(data, key, value)
     for key, value in overrides:
@@ -49,6 +48,22 @@ def parse_override(text: str) -> tuple[str, Any]:
         return key.strip(), tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:
         return key.strip(), value
+
+
+def _from_mapping(source: Mapping[str, Any]) -> dict[str, Any]:
+    """A function stands for a scorer, and for a list of just that one."""
+    data: dict[str, Any] = _copied(source)
+    scorers = [data["scorer"]] if callable(data.get("scorer")) else data.get("scorer")
+    if isinstance(scorers, list):
+        data["scorer"] = [{"function": each} if callable(each) else each for each in scorers]
+    return data
+
+
+def _copied(value: Any) -> Any:
+    """Not `deepcopy`, which would copy a scorer's model."""
+    if isinstance(value, Mapping):
+        return {key: _copied(each) for key, each in value.items()}
+    return list(map(_copied, value)) if isinstance(value, list) else value
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -68,10 +68,14 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
                 f"{name}: quantize and device_map are for the local process; "
                 "give vLLM's own options in launch.flags"
             )
+    python = {i: scorer for i, scorer in enumerate(job.scorer) if scorer.kind == "python"}
+    functions = {i: read_function(each) for i, each in python.items() if not each.passed}
+    python |= {i: function.settings for i, function in functions.items()}
     order = Order(
         launches={name: role for name, role in distinct.items() if role.launch},
         local=hosting_for(local, job.local.cache_gib),
-        functions={i: read_function(s) for i, s in enumerate(job.scorer) if s.kind == "python"},
+        functions=functions,
+        passed={i: each for i, each in python.items() if each.passed},
     )
     async with open_session() as session:
         # Remote servers first: a wrong URL shows in a moment, and a model loads for a while.
@@ -100,10 +104,7 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
                     )
             yield Models(
                 {name: models[owner] for name, owner in owners.items()},
-                {
-                    i: PythonScorer(function.settings, started.functions[i])
-                    for i, function in order.functions.items()
-                },
+                {i: PythonScorer(each, started.functions[i]) for i, each in python.items()},
                 {models[name]: role for name, role in distinct.items()},
                 pairs,
             )

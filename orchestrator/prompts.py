@@ -6,13 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from loomwork.clients.errors import RowError
 from loomwork.clients.requests import Dialogue, Message, estimate_tokens
 from loomwork.clients.tokenizer import RemoteTokenizer
-from loomwork.orchestrator.job import PromptSettings
+from loomwork.orchestrator.job import DEFAULT_TEMPLATE, PromptSettings
 from loomwork.orchestrator.templates import Template
 
-DEFAULT_TEMPLATE = PromptSettings().template
+_SYSTEM_COLUMN = Template("{system}")
 
 
 @dataclass(frozen=True)
@@ -35,52 +37,74 @@ class PromptBuilder:
         self, settings: PromptSettings, tokenizer: RemoteTokenizer | None, chat: bool
     ) -> None:
         self._template = Template(settings.template)
-        self._system = Template(settings.system)
+        self._system = Template(settings.system or "")
+        self._uses_system_column = settings.uses_system_column
         self._response_start = Template(settings.response_start)
         self._tokenizer = tokenizer
         self.chat = chat
 
-    async def build(self, row: Any) -> RowPrompt:
+    def read(self, row: Any) -> tuple[str, list[Message]]:
+        """The prompt as a judge sees it, and its messages if a chat template is in use."""
         if not isinstance(row, Mapping):
             raise RowError(f'a row must be an object such as {{"prompt": "..."}}, not {_kind(row)}')
-        start, escaped_start = await self._fill(self._response_start, row)
-        system, escaped_system = await self._system_turns(row)
-        if conversation := _conversation(self._template, row):
-            if system and conversation[0]["role"] == "system":
-                raise RowError("the row has a system message, and so has the job")
+        system = _filled(self._system_of(row), row)
+        if turns := _conversation(self._template, row):
             if not self.chat:
                 raise RowError("the row is a conversation, but no chat template is in use")
-            text = "\n\n".join(f"{m['role'].capitalize()}: {m['content']}" for m in conversation)
-            turns, conversation = conversation, system + conversation
-            if not self._tokenizer:
-                return RowPrompt(text, start, (), Dialogue.of(conversation), conversation)
-            messages = await self._tokenizer.escape_messages(turns)
+            text = transcript(turns)
         else:
-            text, escaped = await self._fill(self._template, row)
+            text = _filled(self._template, row)
             if not text.strip():
                 raise RowError("the prompt is empty")
-            conversation = [*system, {"role": "user", "content": text}] if self.chat else []
-            if not self._tokenizer:
-                untokenized = Dialogue.of(conversation) if self.chat else text
-                return RowPrompt(text, start, (), untokenized, conversation)
-            if not self.chat:
-                token_ids = await self._tokenizer.encode(escaped + escaped_start, True)
-                return RowPrompt(text, start, tuple(token_ids))
-            messages = [{"role": "user", "content": escaped}]
-        token_ids = await self._tokenizer.encode_chat(escaped_system + messages)
+            turns = [{"role": "user", "content": text}]
+        if not system or turns[0] == {"role": "system", "content": system}:
+            return text, turns if self.chat else []
+        if turns[0]["role"] == "system":
+            other = "another in its system column" if self._uses_system_column else "so has the job"
+            raise RowError(f"the row has a system message, and {other}")
+        if not self.chat:
+            raise RowError(
+                "the row has a system prompt, but no chat template is in use. "
+                "To leave that column out, add --set input.system="
+            )
+        return text, [{"role": "system", "content": system}, *turns]
+
+    async def build(self, row: Any) -> RowPrompt:
+        text, messages = self.read(row)
+        start, tokenizer = _filled(self._response_start, row), self._tokenizer
+        if not tokenizer:
+            return RowPrompt(text, start, (), Dialogue.of(messages) if messages else text, messages)
+        escaped_start = await self._escaped(self._response_start, row)
+        if not self.chat:
+            escaped = await self._escaped(self._template, row) + escaped_start
+            return RowPrompt(text, start, tuple(await tokenizer.encode(escaped, True)))
+        if conversation := _conversation(self._template, row):
+            turns = await tokenizer.escape_messages(conversation)
+        else:
+            turns = [{"role": "user", "content": await self._escaped(self._template, row)}]
+        if len(messages) > len(turns):
+            system = await self._escaped(self._system_of(row), row)
+            turns.insert(0, {"role": "system", "content": system})
+        token_ids = await tokenizer.encode_chat(turns)
         if start:
-            token_ids += await self._tokenizer.encode_continuation(escaped_start)
-        return RowPrompt(text, start, tuple(token_ids), None, conversation)
+            token_ids += await tokenizer.encode_continuation(escaped_start)
+        return RowPrompt(text, start, tuple(token_ids), None, messages)
 
-    async def _system_turns(self, row: Mapping[str, Any]) -> list[list[Message]]:
-        """Both forms of `_fill`, each as one turn or none."""
-        texts = await self._fill(self._system, row)
-        return [[{"role": "system", "content": text}] if text else [] for text in texts]
+    def _system_of(self, row: Mapping[str, Any]) -> Template:
+        has_own = self._uses_system_column and row.get("system") is not None
+        return _SYSTEM_COLUMN if has_own else self._system
 
-    async def _fill(self, template: Template, row: Mapping[str, Any]) -> tuple[str, str]:
-        """As people read it, and as the tokenizer must: only the template can hold controls."""
-        values = column_texts(template, row)
-        return template.fill(values), template.fill(await escape_all(self._tokenizer, values))
+    async def _escaped(self, template: Template, row: Mapping[str, Any]) -> str:
+        """As the tokenizer must read it: only the template can hold control tokens."""
+        return template.fill(await escape_all(self._tokenizer, column_texts(template, row)))
+
+
+def transcript(messages: Iterable[Message]) -> str:
+    return "\n\n".join(f"{each['role'].capitalize()}: {each['content']}" for each in messages)
+
+
+def _filled(template: Template, row: Mapping[str, Any]) -> str:
+    return template.fill(column_texts(template, row)) if template.fields else template.source
 
 
 async def escape_all(tokenizer: RemoteTokenizer | None, texts: dict[str, str]) -> dict[str, str]:
@@ -110,11 +134,12 @@ def _conversation(template: Template, row: Mapping[str, Any]) -> list[Message] |
     name = template.source[1:-1]
     if template.source != f"{{{name}}}":
         return None
-    if template.source == DEFAULT_TEMPLATE and _prefers_messages(row):
+    listed = _parsed(row.get("messages"))
+    if template.source == DEFAULT_TEMPLATE and _prefers(listed, row.get("prompt")):
         name = "messages"
-    elif not isinstance(row.get(name), list):
+    elif name != "messages" and not isinstance(row.get(name), list):
         return None
-    messages = row[name]
+    messages = listed if name == "messages" else row[name]
     if not (messages and isinstance(messages, list) and all(map(_is_message, messages))):
         raise RowError(f"the column {name!r} must be a list of messages with role and content text")
     if messages[-1]["role"] == "assistant":
@@ -124,13 +149,23 @@ def _conversation(template: Template, row: Mapping[str, Any]) -> list[Message] |
     return [{"role": message["role"], "content": message["content"]} for message in messages]
 
 
-def _prefers_messages(row: Mapping[str, Any]) -> bool:
+def _parsed(cell: Any) -> Any:
+    """A table can hold a conversation only as JSON text."""
+    if not isinstance(cell, str):
+        return cell
+    try:
+        return msgspec.json.decode(cell) if cell.strip() else None
+    except (ValueError, RecursionError):
+        return cell
+
+
+def _prefers(messages: Any, prompt: Any) -> bool:
     """Chat datasets often have a prompt, and beside it a conversation that has been answered."""
-    match row.get("messages"):
+    match messages:
         case None:
             return False
         case [*_, {"role": "assistant"}]:
-            return row.get("prompt") is None
+            return prompt in (None, "")
     return True
 
 

@@ -9,6 +9,7 @@ from typing import Protocol
 from loomwork.orchestrator.hosting import Hosting
 from loomwork.orchestrator.scorers.python import Function, ScoreFunction
 from loomwork.orchestrator.settings.models import ModelSettings
+from loomwork.orchestrator.settings.python import PythonSettings
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Order:
     launches: Mapping[str, ModelSettings]  # by the name of the role
     local: Hosting
     functions: Mapping[int, Function]  # by the number of the scorer
+    passed: Mapping[int, PythonSettings]  # likewise, the functions that run in this process
 
 
 @dataclass(frozen=True)

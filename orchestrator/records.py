@@ -26,6 +26,7 @@ class Result(Struct, omit_defaults=True):
     truncated: bool = False
     details: dict[str, Any] | None = None
     collaboration: Collaboration | UnsetType = UNSET
+    columns: dict[str, str] | None = None
 
 
 class RowRecord(Struct):
@@ -40,6 +41,8 @@ class RowRecord(Struct):
     usage: Usage = field(default_factory=Usage)
     details: dict[str, Any] | UnsetType = UNSET
     collaboration: Collaboration | UnsetType = UNSET
+    source_row: int | UnsetType = UNSET
+    repeat: int | UnsetType = UNSET
 
 
 class Searched(NamedTuple):
@@ -73,12 +76,13 @@ def to_result(node: Node) -> Result:
         score.truncated if score else False,
         node.details,
         count_routes(node.steps),
+        [*node.lineage()][-1].columns if node.start else None,
     )
 
 
 def describe_node(node: Node) -> dict[str, Any]:
     score, parent = node.score, node.parent or node.origin
-    described = {
+    described: dict[str, Any] = {
         "node": node.id,
         "parent": parent.id if parent else None,
         "keep": node.step.keep,
@@ -93,7 +97,9 @@ def describe_node(node: Node) -> dict[str, Any]:
         "details": node.details,
     }
     if node.step.routing:
-        described["routing"] = node.step.routing
+        described |= {"routing": node.step.routing, "pieces": list(node.step.pieces)}
+    if node.columns is not None:
+        described["columns"] = node.columns
     return described
 
 

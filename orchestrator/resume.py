@@ -13,6 +13,7 @@ _MAY_CHANGE = ModelSettings.model_fields.keys() - {"model", "quantize", "context
 _MAY_CHANGE |= {"function", "workers", "concurrency", "gpus"}
 _MAY_CHANGE |= {"rubric", "svm"}  # likewise, by what they hold
 _MAY_CHANGE |= {"draft_tokens"}
+_MAY_CHANGE |= {"format", "quotes", "split", "subset"}  # the rows themselves are compared
 _MAY_CHANGE |= {"collaborate"}  # it is compared as a section of its own
 _UNSET: dict[str, str | None] = dict.fromkeys(["model", "quantize", "top_k", "source_hash"])
 _UNSET |= dict.fromkeys(["chat", "method"], "auto")
@@ -28,6 +29,10 @@ def continued(job: Job, stored: Job) -> Job:
             raise _changed([f"scorer.{i}.kind was {was['kind']!r} and is now {scorer.kind!r}"])
         if scorer.kind == "python":
             _check_function(f"scorer.{i}.", was, new["scorer"][i])
+            if scorer.passed and scorer.source_hash != was["source_hash"]:
+                hint = f"if it scores as before, give it source_hash = {was['source_hash']!r}"
+                raise _changed([f"the function of scorer.{i} has changed ({hint})"])
+            new["scorer"][i]["passed"] = was["passed"] = scorer.passed
         elif stored.generator.collaborate:
             continue  # its `model` is only half of it
         # The same judge may be written as the generator or by name.

@@ -1,9 +1,9 @@
 """Runs a job over its rows in a run folder: set-up, then one search for each unfinished row."""
 
 import asyncio
-import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from loomwork.clients.log import log
 from loomwork.clients.tasks import background, task_group
 from loomwork.orchestrator import resume
 from loomwork.orchestrator.announcer import Announcer
+from loomwork.orchestrator.inputs import Input
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Diverged
 from loomwork.orchestrator.models import (
@@ -22,6 +23,7 @@ from loomwork.orchestrator.models import (
 from loomwork.orchestrator.preparation import choose_strategy, prepare
 from loomwork.orchestrator.progress import EventSink, Progress
 from loomwork.orchestrator.provider import LocalProvider
+from loomwork.orchestrator.pulse import Pulse
 from loomwork.orchestrator.scheduler import Scheduler, Ticket
 from loomwork.orchestrator.search import Searcher
 from loomwork.orchestrator.shards import Shard
@@ -34,12 +36,11 @@ _MAX_UNSAVED_ROWS = 1024
 
 async def run_job(
     job: Job,
-    rows: Iterable[Any],
+    input: Input,
     folder: Path,
     provider: LocalProvider,
     progress: Progress,
     on_event: EventSink | None = None,
-    limit: int | None = None,
 ) -> None:
     """Search every row that the folder lacks. Cancelling it saves every reply received."""
     announcer = Announcer(on_event)
@@ -48,8 +49,10 @@ async def run_job(
             job = resume.continued(job, store.job)
         job = await with_default_model(job, provider)
         progress.statuses.update(store.statuses)
-        pending = store.unfinished(rows, limit, Shard.parse(job.input.shard))
-        first = next(pending, None)
+        if input.num_rows is not None:
+            progress.total_rows = job.input.num_searches(input.num_rows)
+        pending = _unfinished(input, job, store, progress)
+        first = await anext(pending, None)
         if first is None:
             if not store.job:  # a shard of a short input
                 await store.begin(job, progress.total_rows)
@@ -69,10 +72,29 @@ async def run_job(
                     resume.continued(searcher.job, store.job)  # the servers may have changed
                 await store.begin(searcher.job, progress.total_rows)
                 progress.started = time.monotonic()
-                searches = _Rows(searcher, scheduler, store, announcer)
-                await searches.run(itertools.chain([first], pending))
+                pulse = Pulse(progress, searcher.live, partial(store.write_meta, "pulse"))
+                async with background(pulse.run()):
+                    await _Rows(searcher, scheduler, store, announcer).run(first, pending)
     if progress.statuses.total() < (progress.total_rows or 0):
         raise JobError("the input became shorter during the run; restore it, and resume")
+
+
+async def _unfinished(
+    input: Input, job: Job, store: RunStore, progress: Progress
+) -> AsyncGenerator[tuple[int, Any]]:
+    """The searches still to do, by index. A row's repeats are neighbours, in one shard."""
+    shard, repeat, count = Shard.parse(job.input.shard), job.input.repeat, 0
+    async for row in input.rows:
+        if shard.has(count):
+            for index in range(count * repeat, (count + 1) * repeat):
+                if not store.is_finished(index, row):
+                    yield index, row
+        count += 1
+    if count != input.limit:
+        store.check_end(count * repeat)
+    if input.num_rows is None:
+        progress.total_rows = job.input.num_searches(count)
+        store.write_meta("total_rows", progress.total_rows)
 
 
 def _max_idle(job: Job, models: Models) -> int:
@@ -93,9 +115,10 @@ class _Rows:
         # Taken before a ticket is given up, so a slow disk or reader holds back admission.
         self._unsaved = asyncio.Semaphore(_MAX_UNSAVED_ROWS)
 
-    async def run(self, pending: Iterator[tuple[int, Any]]) -> None:
+    async def run(self, first: tuple[int, Any], rest: AsyncIterator[tuple[int, Any]]) -> None:
         async with task_group() as searches:
-            for index, row in pending:
+            searches.create_task(self._run_row(*first, await self._scheduler.admit()))
+            async for index, row in rest:
                 searches.create_task(self._run_row(index, row, await self._scheduler.admit()))
 
     async def _run_row(self, index: int, row: Any, ticket: Ticket) -> None:

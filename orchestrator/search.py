@@ -1,7 +1,7 @@
 """Runs one row: from its prompt, through its strategy, to its record and tree."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,6 @@ from loomwork.orchestrator.records import (
     RowRecord,
     Searched,
     count_routes,
-    describe_tree,
     to_result,
     traces_of,
 )
@@ -39,11 +38,14 @@ class Searcher:
     next_tokens: NextTokens | None
     progress: Progress
     on_event: EventSink | None
+    live: dict[int, Context] = field(default_factory=dict)  # by row, the oldest first
 
     async def search(self, index: int, row: Any, ticket: Ticket, journal: Journal) -> Searched:
         record = RowRecord(index, row, "ok")
+        if self.job.input.repeat > 1:
+            record.source_row, record.repeat = divmod(index, self.job.input.repeat)
         try:
-            context = Context(
+            context = self.live[index] = Context(
                 seed=self.job.seed,
                 index=index,
                 settings=self.job.search,
@@ -62,11 +64,13 @@ class Searcher:
         except RowError as error:
             record.status, record.error = "failed", str(error)
             return Searched(record)
+        finally:
+            self.live.pop(index, None)
         if not context.keeps_order:
             chosen = sorted(chosen, key=lambda node: -node.value)
         record.results = [to_result(node) for node in chosen]
         record.collaboration = count_routes(node.step for node in context.nodes)
-        tree = describe_tree(context.prompt_of(context.root), context.nodes, chosen)
+        tree = context.describe(chosen)
         for node in context.nodes:
             node.children.clear()  # with no cycles, the tree is freed without the collector
         return Searched(record, tree, traces_of(chosen))

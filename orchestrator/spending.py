@@ -59,9 +59,9 @@ class Spending:
             cost = old.cost
             if cost is None and role.is_priced:
                 earlier = self._before.get(model.name) or Spent()
-                cost = _price(role, earlier.prompt_tokens, earlier.generated_tokens)
+                cost = price(role, earlier.prompt_tokens, earlier.generated_tokens)
             if cost is not None:
-                cost += _price(role, prompt_tokens, generated_tokens)
+                cost += price(role, prompt_tokens, generated_tokens)
             totals[model.name] = Spent(
                 old.prompt_tokens + prompt_tokens, old.generated_tokens + generated_tokens, cost
             )
@@ -79,10 +79,10 @@ class Spending:
     ) -> AsyncIterator[None]:
         """Wait until the most that a request could cost fits under the caps, or stop the run."""
         n, max_tokens = (kind.n, kind.max_tokens) if isinstance(kind, Sampling) else (1, 1)
-        prompt_tokens = n * sum(map(_most_tokens, prompts))  # some servers charge each sample
+        prompt_tokens = n * sum(map(most_tokens, prompts))  # some servers charge each sample
         generated_tokens = n * max_tokens * len(prompts)
         tokens = prompt_tokens + generated_tokens
-        cost = _price(self._roles[model], prompt_tokens, generated_tokens)
+        cost = price(self._roles[model], prompt_tokens, generated_tokens)
         has_settled = False
         while cap := self._cap_in_the_way(tokens, cost):
             if self._num_allowances:
@@ -113,14 +113,14 @@ class Spending:
         return _broken_cap(self._limits, tokens, cost + spent_cost + self._allowed_cost)
 
 
-def _most_tokens(prompt: Prompt) -> int:
+def most_tokens(prompt: Prompt) -> int:
     """A token is at least a byte. The labels of a dialogue's turns stand for its framing."""
     if isinstance(prompt, Dialogue):
         return len(json.encode(prompt.messages))
     return len(prompt.encode()) + 1 if isinstance(prompt, str) else len(prompt)  # with a BOS
 
 
-def _price(role: ModelSettings, prompt_tokens: int, generated_tokens: int) -> float:
+def price(role: ModelSettings, prompt_tokens: int, generated_tokens: int) -> float:
     prompt, generated = role.prompt_price or 0, role.generated_price or 0
     return (prompt * prompt_tokens + generated * generated_tokens) / _TOKENS_PER_PRICE
 

@@ -124,8 +124,8 @@ class Stepper:
             keep -= 1
         size, is_split = len(token_ids), sample.ends_mid_character
         logprob = sum(sample.logprobs[:size]) if sample.logprobs else None
-        routing, trace = sample.routing[:size], sample.trace[:size]
-        return Step(keep, text[keep:], token_ids, logprob, finish, is_split, 0, routing, trace)
+        of_pair = sample.routing[:size], sample.trace[:size], sample.pieces[:size]
+        return Step(keep, text[keep:], token_ids, logprob, finish, is_split, 0, *of_pair)
 
     async def _cut_after(self, delimiter: str, parent: Node, start: int, sample: Sample) -> Sample:
         """As if the server had run out of tokens with the one that finishes the delimiter."""

@@ -13,7 +13,7 @@ from sklearn.svm import SVC
 
 from loomwork.clients.errors import JobError
 from loomwork.clients.wire import TracedToken
-from loomwork.orchestrator.export import traces_in
+from loomwork.orchestrator.exports.traces import traces_in
 from loomwork.orchestrator.hashing import row_digest
 from loomwork.orchestrator.svm import NUM_FEATURES, Svm
 

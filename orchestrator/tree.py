@@ -16,7 +16,7 @@ class Step(Struct, frozen=True, array_like=True, gc=False):
 
     `keep` is less than the whole when a stop string began in an earlier step. A server with no
     tokenizer gives no `token_ids`, only their number. `logprob` is None if any part is unknown.
-    `routing` and `trace` are those of a `Sample`.
+    `routing`, `trace` and `pieces` are those of a `Sample`.
     """
 
     keep: int
@@ -28,6 +28,7 @@ class Step(Struct, frozen=True, array_like=True, gc=False):
     num_text_tokens: int = 0
     routing: str = ""
     trace: tuple[bytes, ...] = ()
+    pieces: tuple[str, ...] = ()
 
     @property
     def num_tokens(self) -> int:
@@ -59,6 +60,7 @@ class Node:
     children: list[Node] = field(default_factory=list)
     start: int = 0  # the id of the node at which its response begins
     origin: Node | None = None  # of such a node other than the root: the one that gave rise to it
+    columns: dict[str, str] | None = None  # of such a node too: what it adds to the row
     details: dict[str, Any] | None = None  # a strategy's own, for the result and the tree
 
     def add_child(self, id: int, key: bytes, step: Step) -> Node:

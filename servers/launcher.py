@@ -19,6 +19,7 @@ from loomwork.servers.fleet.programs import local_processes, vllm_replicas
 from loomwork.servers.fleet.scorer_pool import ScorerPool
 from loomwork.servers.fleet.site import Site, Slot, Team, ThisMachine
 from loomwork.servers.fleet.supervisor import running, server_keeper
+from loomwork.servers.passed_scorer import calling
 from loomwork.servers.serve import require_local_extra
 
 # A default model judges as well as writes, and smaller ones cannot tell good from bad.
@@ -72,6 +73,8 @@ class Launcher:
                 workers.append((pool, slot))
 
         async with AsyncExitStack() as stack:
+            for number, settings in order.passed.items():
+                started.functions[number] = await stack.enter_async_context(calling(settings))
             slots = [slot for _, slot, _ in servers] + [slot for _, slot in workers]
             site = await self._open_site(slots, log_file, stack)
             # Scorers first: a mistake in one shows in a moment, and a model loads for a while.

@@ -58,13 +58,17 @@ def load_function(
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
         raise JobError(f"{file} has no function {name}")
+    check_signature(function, f"{name} in {file}", parameters)
+    return function
+
+
+def check_signature(function: Callable[..., Any], name: str, parameters: tuple[str, ...]) -> None:
     try:
         inspect.signature(function).bind(*parameters)
     except TypeError:
-        raise JobError(f"{name} in {file} must take ({', '.join(parameters)})") from None
+        raise JobError(f"{name} must take ({', '.join(parameters)})") from None
     except ValueError:  # compiled code may have no signature
         pass
-    return function
 
 
 def refuse_clashes(file: Path, texts: dict[str, str]) -> None:
@@ -84,4 +88,8 @@ def refuse_clashes(file: Path, texts: dict[str, str]) -> None:
 def raised(error: BaseException) -> str:
     """The traceback goes to the log."""
     traceback.print_exception(error)
+    return describe_error(error)
+
+
+def describe_error(error: BaseException) -> str:
     return f"raised {type(error).__name__}: {error}"[:MAX_REASON_CHARS]

@@ -13,6 +13,9 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.helpers import MODEL, serving, wait_until  # noqa: E402
 from tests.support.toy_server import ToyServer  # noqa: E402
 
+# datasets and TRL would otherwise report their use.
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

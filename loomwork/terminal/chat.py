@@ -9,10 +9,10 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 
 from loomwork.clients.errors import BadReply, RequestRejected, RunStopped, ServerDown
+from loomwork.clients.text import printable
 from loomwork.orchestrator.conversation import Conversation, open_conversation
 from loomwork.orchestrator.job import Job
 from loomwork.servers.launcher import provider_for
-from loomwork.terminal.text import printable
 
 CHAT_JOB = {"generator": {"max_tokens": 1024}, "search": {"strategy": "best_of_n"}}
 

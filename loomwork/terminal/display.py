@@ -14,8 +14,8 @@ from rich.text import Text
 
 from loomwork.clients.log import log, log_to
 from loomwork.clients.tasks import background
+from loomwork.clients.text import one_line
 from loomwork.orchestrator.progress import Progress
-from loomwork.terminal.text import one_line
 
 _REFRESH_SECONDS = 0.5
 _REFRESHES_PER_LOG_LINE = 60

@@ -10,17 +10,17 @@ from pathlib import Path
 import uvloop
 
 from loomwork.api import execute
+from loomwork.clients.text import printable
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.progress import Progress
 from loomwork.orchestrator.store import layout
 from loomwork.terminal.display import show_progress, summary
 from loomwork.terminal.events import events_to_stdout
-from loomwork.terminal.text import printable
 
 _SIGNAL_STATUSES = {signal.SIGINT: 130, signal.SIGTERM: os.EX_TEMPFAIL}
 
 
-def run_in_terminal(job: Job, rows: Path, folder: Path, stream: bool, limit: int | None) -> int:
+def run_in_terminal(job: Job, rows: str, folder: Path, stream: bool, limit: int | None) -> int:
     """Returns the exit status."""
     progress = Progress()
     interruptions: list[signal.Signals] = []

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from loomwork.terminal.text import one_line
+from loomwork.clients.text import one_line
 
 
 def describe(status: dict[str, Any]) -> str:

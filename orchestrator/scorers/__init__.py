@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from loomwork.clients.errors import JobError, RowError
-from loomwork.clients.requests import Message
+from loomwork.clients.requests import Message, Prompt
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.tree import Score
 
@@ -33,6 +33,9 @@ class Scorer(Protocol):
 
     async def score(self, case: Case, responses: Sequence[str]) -> list[Score]:
         """One score for each response. The context journals them."""
+
+    async def prompts_for(self, case: Case, response: str) -> list[Prompt]:
+        """What `score` would send to its model."""
 
     def split(self) -> Sequence["Scorer"]:
         """Scorers that can be asked apart, and that `combine` to this one's weighted score."""

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Self
 
 from loomwork.clients.model import Model
+from loomwork.clients.requests import Prompt
 from loomwork.orchestrator.logspace import logsumexp
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Case, Scorer
 from loomwork.orchestrator.scorers.judges import Verdict
-from loomwork.orchestrator.scorers.panel import Panel, create_panel
+from loomwork.orchestrator.scorers.panel import EVERY_CRITERION, Panel, create_panel
 from loomwork.orchestrator.settings.bayesian import BayesianSettings
 from loomwork.orchestrator.tree import Score
 
@@ -27,6 +28,10 @@ class BayesianScorer:
 
     async def score(self, case: Case, responses: Sequence[str]) -> list[Score]:
         return [self._to_score(*answer) for answer in await self._panel.ask(case, responses)]
+
+    async def prompts_for(self, case: Case, response: str) -> list[Prompt]:
+        prompts, _ = await self._panel.prompts.write(case, [response], EVERY_CRITERION)
+        return prompts
 
     def split(self) -> Sequence[Scorer]:
         return [self]

@@ -8,7 +8,7 @@ from typing import Self
 from loomwork.clients.errors import JobError
 from loomwork.clients.log import log
 from loomwork.clients.model import Model
-from loomwork.clients.requests import Likelihood
+from loomwork.clients.requests import Likelihood, Prompt
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.access import resolve_chat
 from loomwork.orchestrator.scheduler import Ticket
@@ -49,6 +49,9 @@ class PerplexityScorer:
     async def score(self, case: Case, responses: Sequence[str]) -> list[Score]:
         fitted = await self._write(case, responses)
         return await gather(self._score(case.ticket, tokens, is_cut) for tokens, is_cut in fitted)
+
+    async def prompts_for(self, case: Case, response: str) -> list[Prompt]:
+        return [tokens.ids for tokens, _ in await self._write(case, [response])]
 
     def split(self) -> Sequence[Scorer]:
         return [self]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from loomwork.clients.requests import Prompt
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.scorers import Case, Scorer
 from loomwork.orchestrator.settings.python import PythonSettings
@@ -34,6 +35,9 @@ class PythonScorer:
     async def score(self, case: Case, responses: Sequence[str]) -> list[Score]:
         values = await gather(self._function(case.prompt, text, case.row) for text in responses)
         return [Score(value, {self.settings.name: value}) for value in values]
+
+    async def prompts_for(self, case: Case, response: str) -> list[Prompt]:
+        return []
 
     def split(self) -> Sequence[Scorer]:
         return [self]

@@ -7,6 +7,7 @@ from operator import mul
 from typing import Self
 
 from loomwork.clients.model import Model
+from loomwork.clients.requests import Prompt
 from loomwork.orchestrator.logspace import logsumexp
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Case, Scorer
@@ -39,6 +40,10 @@ class QuestionScorer:
     async def score(self, case: Case, responses: Sequence[str]) -> list[Score]:
         answers = await self._panel.ask(case, responses, self._which)
         return [self._to_score(verdicts, is_cut) for verdicts, is_cut in answers]
+
+    async def prompts_for(self, case: Case, response: str) -> list[Prompt]:
+        prompts, _ = await self._panel.prompts.write(case, [response], self._which)
+        return prompts
 
     def split(self) -> Sequence[Scorer]:
         return self._parts

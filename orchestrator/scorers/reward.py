@@ -55,6 +55,9 @@ class RewardScorer:
             scores.append(Score(value, {"reward": value}, {}, is_cut, reading.num_prompt_tokens))
         return scores
 
+    async def prompts_for(self, case: Case, response: str) -> list[Prompt]:
+        return [tokens.ids for tokens, _ in await self._write(case, [response])]
+
     def split(self) -> Sequence[Scorer]:
         return [self]
 

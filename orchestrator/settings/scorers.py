@@ -21,7 +21,9 @@ _KINDS: dict[str, type[Section]] = {
 
 def _kind(scorer: Any) -> str:
     if isinstance(scorer, dict):
-        return str(scorer.get("kind", "questions"))
+        return str(
+            scorer.get("kind", "python" if callable(scorer.get("function")) else "questions")
+        )
     return getattr(scorer, "kind", "questions")
 
 

@@ -1,7 +1,9 @@
 """Reads a run folder, also while its run is going. No read holds the writer up for long."""
 
+import sqlite3
 import zlib
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,9 @@ import msgspec
 from loomwork.clients.errors import JobError
 from loomwork.orchestrator.store import database, layout
 
-_PAGE_ROWS = 256
+EVERY_ROW = range(2**63 - 1)
+
+_PAGE_BYTES = 2**20
 _SHOWN_FAILURES = 5
 
 
@@ -49,13 +53,35 @@ def read_status(folder: str | Path) -> dict[str, Any]:
 
 def read_results(folder: str | Path) -> Iterator[dict[str, Any]]:
     """The finished rows, as in results.jsonl but in the order of the input."""
-    with database.connect(Path(folder)) as db:
-        row = -1
-        while page := db.execute(
-            "SELECT row, line FROM results WHERE row > ? ORDER BY row LIMIT ?", (row, _PAGE_ROWS)
-        ).fetchall():
-            row = page[-1][0]
-            yield from (msgspec.json.decode(line) for _, line in page)
+    return (msgspec.json.decode(line) for line, _ in read_stored(Path(folder), with_trees=False))
+
+
+def read_stored(
+    folder: Path, with_trees: bool, rows: range = EVERY_ROW
+) -> Iterator[tuple[bytes, bytes | None]]:
+    """Each finished row's line and packed tree, in the order of the input."""
+    query = f"SELECT row, line, {'tree' if with_trees else 'NULL'} FROM results"
+    query += " WHERE row >= ? AND row < ? ORDER BY row"
+    with database.connect(folder) as db:
+        start = rows.start
+        while page := _first_page(db.execute(query, (start, rows.stop))):
+            start = page[-1][0] + 1
+            yield from ((line, tree) for _, line, tree in page)
+
+
+def _first_page(cursor: sqlite3.Cursor) -> list[Any]:
+    """Closing the cursor lets the writer in."""
+    page, size = [], 0
+    with closing(cursor):
+        for found in cursor:
+            page.append(found)
+            if (size := size + len(found[1]) + len(found[2] or b"")) > _PAGE_BYTES:
+                break
+    return page
+
+
+def unpack(packed: bytes) -> Any:
+    return msgspec.json.decode(zlib.decompress(packed))
 
 
 def read_tree(folder: str | Path, row: int) -> dict[str, Any]:
@@ -63,7 +89,7 @@ def read_tree(folder: str | Path, row: int) -> dict[str, Any]:
         found = db.execute("SELECT tree FROM results WHERE row = ?", (row,)).fetchone()
     if not found or not found[0]:
         raise JobError(f"{folder} has no tree for row {row}")
-    tree: dict[str, Any] = msgspec.json.decode(zlib.decompress(found[0]))
+    tree: dict[str, Any] = unpack(found[0])
     return tree
 
 

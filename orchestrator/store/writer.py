@@ -1,12 +1,11 @@
 """The one writer of a run folder, which commits in groups on a thread."""
 
 import asyncio
-import itertools
 import sqlite3
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from loomwork.orchestrator.hashing import row_digest
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Entry, Journal
 from loomwork.orchestrator.records import Searched
-from loomwork.orchestrator.shards import Shard
 from loomwork.orchestrator.spending import Spent
 from loomwork.orchestrator.store import database, layout
 from loomwork.orchestrator.store.results_file import drop_failed, reconcile
@@ -79,31 +77,31 @@ class RunStore:
         has_work = num_rows or self._journals
         self.job = Job.model_validate(database.read_meta(db, "job")) if has_work else None
 
-    def unfinished(
-        self, rows: Iterable[Any], limit: int | None, shard: Shard
-    ) -> Iterator[tuple[int, Any]]:
-        """The rows still to do, with their indexes. Finished rows must be as they were."""
-        hashes, index = self._input_hashes, -1
-        for index, row in enumerate(itertools.islice(rows, limit)):
-            if not shard.has(index):
-                continue
-            input_hash = _input_hash(index, row)
-            if index >= len(hashes) or hashes[index] == _UNFINISHED:
-                yield index, row
-            elif hashes[index] != input_hash:
-                raise _changed_input(f"row {index} differs")
-        if index + 1 < min(len(hashes), limit or len(hashes)):
-            raise _changed_input(f"row {len(hashes) - 1} is gone")
+    def is_finished(self, index: int, row: Any) -> bool:
+        """A finished row must be as it was."""
+        if index >= len(self._input_hashes) or self._input_hashes[index] == _UNFINISHED:
+            return False
+        if self._input_hashes[index] != _input_hash(row):
+            raise _changed_input(f"row {index} differs")
+        return True
+
+    def check_end(self, num_indexes: int) -> None:
+        """The input has ended by itself, so it must have had every finished row."""
+        if num_indexes < len(self._input_hashes):
+            raise _changed_input(f"row {len(self._input_hashes) - 1} is gone")
 
     async def begin(self, job: Job, total_rows: int | None) -> None:
         with _stop_on_disk_fault(self._folder):
             drop_failed(self._db, self._results_path)
         settings = job.model_dump()
-        for role in (settings["generator"], *settings["scorer"]):
+        for role in (settings["generator"], settings["prompter"] or {}, *settings["scorer"]):
             role.pop("launch", None)  # its flags and variables may hold secrets
-        self._write_meta("job", settings)
-        self._write_meta("total_rows", total_rows)
+        self.write_meta("job", settings)
+        self.write_meta("total_rows", total_rows)
         await self.committed()
+
+    def write_meta(self, name: str, value: object) -> None:
+        self._write("REPLACE INTO meta VALUES (?, ?)", name, msgspec.json.encode(value))
 
     def keep_recording(self, spent_now: Callable[[], dict[str, Spent]]) -> None:
         """Every commit will also store what has been spent."""
@@ -124,7 +122,7 @@ class RunStore:
         row, usage = record.row, record.usage
         line = msgspec.json.encode(record) + b"\n"
         counts = len(line), record.nodes, usage.generated_tokens, usage.prompt_tokens
-        summary = row, _input_hash(row, record.input), record.status, *counts
+        summary = row, _input_hash(record.input), record.status, *counts
         self.drop_journal(row)
         self._write("INSERT INTO rows VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", *summary)
         self._write("INSERT INTO results VALUES (?, ?, ?)", row, line, tree and _pack(tree))
@@ -153,7 +151,7 @@ class RunStore:
             await asyncio.shield(self._commit)
         if (spent := self._spent_now()) != self.spent:
             self.spent = spent
-            self._write_meta("spent", spent)
+            self.write_meta("spent", spent)
         if not self._statements:
             return
         self._has_changes.clear()
@@ -166,9 +164,6 @@ class RunStore:
         for waiter in waiters:
             if not waiter.cancelled():
                 waiter.set_result(None)
-
-    def _write_meta(self, name: str, value: object) -> None:
-        self._write("REPLACE INTO meta VALUES (?, ?)", name, msgspec.json.encode(value))
 
     def _write(self, sql: str, *values: Any) -> None:
         self._statements.append((sql, values))
@@ -188,12 +183,8 @@ def _pack(value: object) -> bytes:
     return zlib.compress(msgspec.json.encode(value), 1)
 
 
-def _input_hash(index: int, row: Any) -> int:
-    try:
-        hashed = row_digest(row)
-    except (TypeError, ValueError) as error:
-        raise JobError(f"row {index} cannot be written as JSON: {error}") from None
-    return int.from_bytes(hashed[:8], signed=True) | 1  # never _UNFINISHED
+def _input_hash(row: Any) -> int:
+    return int.from_bytes(row_digest(row)[:8], signed=True) | 1  # never _UNFINISHED
 
 
 def _changed_input(what: str) -> JobError:

@@ -160,11 +160,17 @@ class _Enumeration:
         if text not in self._nodes:
             step = replace(path.step, keep=0, text=text)
             self._nodes[text] = self._context.attach(path.parent, step)
+            written = path.parent.text[: path.step.keep] + path.step.text
+            lead = written[: len(written) - len(written.lstrip())]
+            self._nodes[text].details = {"lead": lead}
             for each in self._nodes[text].lineage():
                 each.state = "committed"
         node, logprobs = self._nodes[text], self._logprobs[text]
         logprobs.append(-path.cost)
-        node.logprob, node.details = self._total(text), {"paths": len(logprobs)}
+        node.logprob, node.details = (
+            self._total(text),
+            {**(node.details or {}), "paths": len(logprobs)},
+        )
         await self._context.emit(
             "completion",
             node=node.id,

@@ -5,26 +5,18 @@ It gets the source and answers whether the function is async. After that it gets
 """
 
 import asyncio
-import inspect
 import json
-import math
 import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from loomwork.clients.errors import JobError
 from loomwork.servers.fleet.process import MISTAKE_MARK
-from loomwork.servers.user_code import MAX_REASON_CHARS, load_function, raised
-
-
-def _outcome(value: Any) -> float | str:
-    if hasattr(value, "__float__") and math.isfinite(score := float(value)):
-        return score
-    return f"returned {repr(value)[:MAX_REASON_CHARS]}, which is not a finite number"
+from loomwork.servers.score_calls import PARAMETERS, call_plainly, is_async, outcome_of
+from loomwork.servers.user_code import load_function, raised
 
 
 def main() -> None:
@@ -32,22 +24,17 @@ def main() -> None:
     os.dup2(2, 1)  # what the function prints goes to the log
     file, name, texts = json.loads(requests.readline())
     try:
-        function = load_function(Path(file), name, texts, ("prompt", "response", "row"))
+        function = load_function(Path(file), name, texts, PARAMETERS)
     except JobError as error:
         sys.exit(f"{MISTAKE_MARK}{error}")
-    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    print(json.dumps(is_async), file=replies)
+    print(json.dumps(is_async(function)), file=replies)
 
     def answer(number: int, result: Callable[[], object]) -> None:
         try:
-            outcome = _outcome(result())
+            outcome = outcome_of(result())
         except BaseException as error:
             outcome = raised(error)
         print(json.dumps([number, outcome]), file=replies)
-
-    def call(arguments: list[object]) -> object:
-        value = function(*arguments)
-        return asyncio.run(value) if inspect.iscoroutine(value) else value
 
     async def answer_later(number: int, *arguments: object) -> None:
         result: Future[object] = Future()
@@ -62,11 +49,11 @@ def main() -> None:
             while line := await asyncio.to_thread(requests.readline):
                 calls.create_task(answer_later(*json.loads(line)))
 
-    if is_async:
+    if is_async(function):
         asyncio.run(answer_together())
-    else:  # outside any loop, so that a plain function may run one of its own
+    else:
         for number, *arguments in map(json.loads, requests):
-            answer(number, partial(call, arguments))
+            answer(number, partial(call_plainly, function, arguments))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from loomwork.clients.errors import RowError
 from loomwork.clients.log import log
 from loomwork.clients.tasks import task_group
 from loomwork.orchestrator.scorers.python import Function
@@ -16,6 +15,7 @@ from loomwork.servers.fleet.process import Ended
 from loomwork.servers.fleet.scorer import ScorerProcess
 from loomwork.servers.fleet.site import Site, Slot
 from loomwork.servers.fleet.supervisor import Keeper, keep
+from loomwork.servers.score_calls import failure, overrun
 
 # A call is blamed once this many processes have ended while it alone was in them.
 _MAX_STRIKES = 3
@@ -103,8 +103,7 @@ class ScorerPool:
         outcome = await process.call(call.arguments)
         if outcome is None:
             if call.is_alone:
-                seconds = self._settings.timeout_seconds
-                self._fail(call, f"took longer than timeout_seconds ({seconds:g})")
+                self._fail(call, overrun(self._settings.timeout_seconds))
             raise TimeoutError
         if isinstance(outcome, str):
             self._fail(call, outcome)
@@ -113,4 +112,4 @@ class ScorerPool:
 
     def _fail(self, call: _Call, reason: str) -> None:
         if not call.reply.done():
-            call.reply.set_exception(RowError(f"the scorer {self._settings.name} {reason}"))
+            call.reply.set_exception(failure(self._settings.name, reason))

@@ -3,11 +3,12 @@ import itertools
 import subprocess
 import sys
 from contextlib import aclosing
+from typing import get_args
 
 import pytest
 
 import loomwork
-from tests.support.helpers import run
+from tests.support.helpers import run, wait_until
 
 
 async def test_events_records_and_the_stored_tree_agree(toy, tmp_path):
@@ -51,6 +52,27 @@ async def test_an_endless_input_is_read_lazily_and_a_slow_reader_holds_it_back(t
         while num_requests != (num_requests := len(toy.requests)):  # noqa: ASYNC110
             await asyncio.sleep(1)
     assert next(numbers) < 1000
+
+
+async def test_leaving_the_loop_stops_the_run(toy, tmp_path):
+    async def endless():
+        while True:
+            yield "P"
+
+    async for _ in loomwork.stream(toy.job(), endless(), tmp_path):
+        assert loomwork.read_status(tmp_path)["state"] == "running"
+        break
+    await asyncio.to_thread(
+        wait_until, lambda: loomwork.read_status(tmp_path)["state"] == "stopped"
+    )
+
+
+async def test_events_have_the_keys_of_their_types(toy):
+    kinds = {get_args(kind.__annotations__["event"])[0]: kind for kind in get_args(loomwork.Event)}
+    async for event in loomwork.stream(toy.job(input={"repeat": 2}), ["P"]):
+        found = [(event, kinds[event["event"]])]
+        for value, kind in found + [(each, loomwork.Result) for each in event.get("results", ())]:
+            assert kind.__required_keys__ <= value.keys() <= kind.__annotations__.keys()
 
 
 async def test_thousands_of_searches_run_at_once(toy):

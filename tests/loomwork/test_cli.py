@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import pytest
 
+import loomwork
 from tests.support.helpers import LOOMWORK, read_lines, write_rows
 from tests.support.toy_server import reciting
 
@@ -32,10 +33,35 @@ async def finish(starting):
     return process.returncode, stdout.decode(), stderr.decode()
 
 
+def command(*arguments, **options):
+    return asyncio.create_subprocess_exec(LOOMWORK, *arguments, stdout=PIPE, stderr=PIPE, **options)
+
+
 def status(*arguments):
-    return finish(
-        asyncio.create_subprocess_exec(LOOMWORK, "status", *arguments, stdout=PIPE, stderr=PIPE)
-    )
+    return finish(command("status", *arguments))
+
+
+async def test_from_a_pipe_to_a_pipe(toy, tmp_path):
+    toy.write = reciting("P", "ok")
+    job = ["run", "-", "--server", toy.url, "--strategy", "best_of_n", "--repeat", "2"]
+    job += ["--set", "input.chat=false", "--out", tmp_path / "out"]
+    dry = await command(*job, "--set", "input.format=csv", "--dry-run", stdin=PIPE)
+    stdout, _ = await dry.communicate(b"Prompt;id\nP;007\n")
+    assert stdout.decode().startswith("=== row 0: generator (toy)\nP\n\n=== 1 rows, each 2 times")
+    assert not (tmp_path / "out").exists()
+
+    process = await command(*job, "--stream", stdin=PIPE)
+    process.stdin.write(b'{"prompt": "P", "id": "007"}\n')
+    while json.loads(await process.stdout.readline())["event"] != "result":
+        pass  # the pipe is still open
+    process.stdin.close()
+    await process.communicate()
+    assert (process.returncode, loomwork.read_status(tmp_path / "out")["state"]) == (0, "done")
+
+    export = command("export", tmp_path / "out", "--format", "rows", "--to", "-", "--dedupe")
+    code, stdout, stderr = await finish(export)
+    assert (code, json.loads(stdout)["id"], json.loads(stdout)["response"]) == (0, "007", "ok")
+    assert "left out 1 duplicates" in stderr
 
 
 async def test_stdout_carries_events_and_nothing_else(start, tmp_path):

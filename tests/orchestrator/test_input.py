@@ -1,47 +1,17 @@
+import asyncio
 import math
 
 import pytest
 
 import loomwork
-from loomwork.orchestrator.dataset import JsonLines
 from tests.support.helpers import run
 from tests.support.toy_server import EOS, decode
 
-CLEAN = '{"prompt": "a\u2028é", "id": "007"}\n{"prompt": "b", "id": null}\n'
 
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        CLEAN,
-        "\ufeff" + CLEAN,
-        CLEAN.replace("\n", "\r\n"),
-        "\n" + CLEAN.replace("\n", "\n \n"),
-        CLEAN.rstrip("\n"),
-        CLEAN.replace("null", "NaN"),
-    ],
-    ids=["clean", "bom", "crlf", "blank lines", "no last newline", "nan"],
-)
-def test_a_file_as_people_save_it_gives_the_same_rows(tmp_path, text):
-    (tmp_path / "in").write_bytes(text.encode())
-    expected = [{"prompt": "a\u2028é", "id": "007"}, {"prompt": "b", "id": None}]
-    assert list(JsonLines(tmp_path / "in")) == expected
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (CLEAN.encode() + b'\n{"prompt": "c",}', "line 4: Expecting property name"),
-        (b'{"prompt": "\\ud83d"}', "line 1: half of a surrogate pair"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
-        (b"", "no rows"),
-        (b'{"text": "a", "id": 1}', "no column 'prompt'; the columns are 'text', 'id'"),
-    ],
-)
-async def test_a_bad_file_is_refused_before_any_work(toy, tmp_path, content, message):
-    (tmp_path / "in").write_bytes(content)
-    with pytest.raises(loomwork.JobError, match=message):
-        loomwork.run(toy.job(), tmp_path / "in", tmp_path / "out")
+async def test_a_bad_file_is_refused_before_any_work(toy, tmp_path):
+    (tmp_path / "in.csv").write_text("prompt,id\na,1\nb")
+    with pytest.raises(loomwork.JobError, match="line 3"):
+        loomwork.run(toy.job(), tmp_path / "in.csv", tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
@@ -90,3 +60,39 @@ async def test_chat_auto_follows_the_model_and_true_insists(toy):
     assert decode(toy.prompts(judged=False)[1]) == "Hi"
     with pytest.raises(loomwork.JobError, match="no chat template"):
         await run(toy.job(input={"chat": True}), ["Hi"])
+
+
+async def test_a_table_holds_system_prompts_and_conversations(toy, tmp_path):
+    conversation = '"[{""role"": ""user"", ""content"": ""U""}]"'
+    text = f"System,Prompt,Messages\nS<|end|>,P,\n,Q,\nS,,{conversation}\n"
+    (tmp_path / "in.csv").write_text(text)
+    job = toy.job(input={"chat": True})
+    await asyncio.to_thread(loomwork.run, job, tmp_path / "in.csv")
+    sent = {decode(prompt).rpartition("<|start|>")[0]: prompt for prompt in toy.prompts(False)[1:]}
+    assert {text: ids.count(EOS) for text, ids in sent.items()} == {
+        "<|start|>system:S<|end|><|end|><|start|>user:P<|end|>": 2,
+        "<|start|>user:Q<|end|>": 1,
+        "<|start|>system:S<|end|><|start|>user:U<|end|>": 2,
+    }
+
+
+async def test_a_system_prompt_is_never_dropped_in_silence(toy):
+    rows = [{"prompt": "P", "system": "S"}]
+    assert "no chat template is in use" in (await run(toy.job(), rows))[0]["error"]
+    assert (await run(toy.job(input={"system": ""}), rows))[0]["status"] == "ok"
+
+
+async def test_repeats_are_independent_and_stay_in_one_shard(toy, tmp_path):
+    job = toy.job(input={"repeat": 3, "shard": "1/2"}, search={"temperature": 100.0})
+    toy.log_odds = lambda text: 0
+    records = await run(job, ["a", "b", "c", "d"], tmp_path)
+    places = [(each["row"], each["source_row"], each["repeat"]) for each in records]
+    assert places == [(3, 1, 0), (4, 1, 1), (5, 1, 2), (9, 3, 0), (10, 3, 1), (11, 3, 2)]
+    assert [each["input"]["prompt"] for each in records] == [*"bbbddd"]
+    assert len({each["results"][0]["text"] for each in records[:3]}) > 1
+    assert loomwork.read_status(tmp_path)["rows"]["total"] == 6
+    num_requests = len(toy.requests)
+    assert await run(job, ["a", "b", "c", "d"], tmp_path) == records
+    assert len(toy.requests) == num_requests
+    with pytest.raises(loomwork.JobError, match="repeats would be the same"):
+        await run(toy.job(input={"repeat": 2}, generator={"temperature": 0}), ["a"])

@@ -1,0 +1,50 @@
+"""The shapes that pass on what a run returned: rows, sft and trees."""
+
+from collections.abc import Iterable, Iterator
+
+from loomwork.orchestrator.exports.runs import Row, Run
+from loomwork.orchestrator.exports.shapes.common import Example, Shaping
+
+_PLACE = ("row", "source_row", "repeat")
+
+
+def flat_rows(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
+    for row in rows:
+        record = row.record
+        for response in shaping.sieve.sift(row.results()):
+            own = {**(response.columns or {}), "response": response.text, "score": response.score}
+            own |= {f"score: {name}": value for name, value in response.scores.items()}
+            own |= {"logprob": response.logprob, "finish": response.finish}
+            own |= {name: record[name] for name in _PLACE if name in record}
+            columns = record["input"]
+            yield (
+                columns if own.keys().isdisjoint(columns) else _moved_aside(columns, own, row.run)
+            ) | own
+
+
+def sft(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
+    for row in rows:
+        for response in shaping.sieve.sift(row.results()):
+            yield {"prompt": shaping.prompt(response), "completion": shaping.completion(response)}
+
+
+def trees(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
+    for row in rows:
+        if shaping.sieve.sift(row.results()) or not row.record["results"]:
+            for node in row.tree["nodes"]:  # Parquet has no type for an empty object
+                node.update({name: None for name, value in node.items() if value == {}})
+            place = {"run": str(row.run.folder), "row": row.record["row"]}
+            yield place | {"input": row.record["input"]} | row.tree
+
+
+def _moved_aside(columns: Example, own: Example, run: Run) -> Example:
+    """The input's columns, with `input_` before any name that the export has a use for."""
+    search, moved = run.job.search, {}
+    for name, value in columns.items():
+        if name == "response" and search.strategy == "score" and search.response == "{response}":
+            continue  # it is the response
+        if name in own:
+            while (name := f"input_{name}") in columns:
+                pass
+        moved[name] = value
+    return moved

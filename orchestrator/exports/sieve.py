@@ -1,0 +1,71 @@
+"""The filters of an export, and the count of what each one took."""
+
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+
+from loomwork.orchestrator.exports.options import FINISHES, FLAWS, Options
+from loomwork.orchestrator.exports.runs import Response, unlike
+from loomwork.orchestrator.hashing import digest
+
+_FINISHED = ("eos", "stop")
+
+
+class Sieve:
+    """A response is counted under the first filter that takes it."""
+
+    def __init__(self, options: Options) -> None:
+        self.taken: Counter[str] = Counter()
+        self._options = options
+        # A tree is for seeing what happened, flaws included.
+        self._kept = FLAWS if options.format in ("trees", "dot") else options.keep
+        self._finishes = options.finish or (FINISHES if "cut-off" in self._kept else _FINISHED)
+
+    def sift(self, responses: Iterable[Response]) -> list[Response]:
+        return [response for response in responses if self.passes(response)]
+
+    def without_copies(self, responses: list[Response]) -> list[Response]:
+        kept = unlike(responses)
+        self.taken["copy"] += len(responses) - len(kept)
+        return kept
+
+    def passes(self, response: Response, may_be_unfinished: bool = False) -> bool:
+        if not (reason := self.flaw(response, may_be_unfinished)):
+            reason = self._unwanted(response)
+        if reason:
+            self.taken[reason] += 1
+        return not reason
+
+    def flaw(self, response: Response, may_be_unfinished: bool = False) -> str | None:
+        kept = self._kept
+        if response.row.record["status"] == "rejected" and "rejected" not in kept:
+            return "rejected"
+        if response.finish not in self._finishes and not may_be_unfinished:
+            return "finish" if self._options.finish else "cut-off"
+        if not response.is_judged_whole and "judged-in-part" not in kept:
+            return "judged-in-part"
+        if not response.text.strip() and "empty" not in kept:
+            return "empty"
+        return None
+
+    def close(self) -> None:
+        if "_seen" in self.__dict__:
+            self._seen.close()
+
+    def _unwanted(self, response: Response) -> str | None:
+        least = self._options.min_score
+        if least is not None and response.value < least:
+            return "min-score"
+        if self._options.dedupe:
+            key = digest(response.prompt, " ".join(response.text.casefold().split()))
+            if not self._seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", (key,)).rowcount:
+                return "duplicate"
+        return None
+
+    @cached_property
+    def _seen(self) -> sqlite3.Connection:
+        """In a temporary file, so that memory does not grow with the run."""
+        db = sqlite3.connect("")
+        db.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
+        return db

@@ -1,0 +1,42 @@
+"""Picks the few rows to measure, so that a dry run takes no longer than reading its input."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+_RATIO = 1.1  # of the longest row in a class to the shortest
+_KEPT_FIRST = 3
+
+
+@dataclass
+class SizeClass:
+    count: int = 0
+    first: list[Any] = field(default_factory=list)
+    longest: Any = None  # of the others
+    longest_size: int = -1
+    num_bytes: int = 0  # of all its rows, as JSON
+
+
+class SizeClasses:
+    def __init__(self, named: frozenset[str]) -> None:
+        """Only the `named` columns make a prompt longer."""
+        self._named = named
+        self._classes: dict[int, SizeClass] = {}
+
+    def add(self, row: Any) -> None:
+        used = [row.get(name) for name in self._named] if isinstance(row, dict) else ()
+        size = len(msgspec.json.encode(used))
+        number = int(math.log(size, _RATIO))
+        found = self._classes.get(number) or self._classes.setdefault(number, SizeClass())
+        found.count += 1
+        found.num_bytes += len(msgspec.json.encode(row))
+        if len(found.first) < _KEPT_FIRST:
+            found.first.append(row)
+        elif size > found.longest_size:
+            found.longest, found.longest_size = row, size
+
+    def __iter__(self) -> Iterator[SizeClass]:
+        return iter(self._classes.values())

@@ -1,0 +1,69 @@
+"""The columns that a job names, and how they are found under another spelling."""
+
+import re
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+
+from loomwork.clients.errors import JobError
+from loomwork.orchestrator.job import DEFAULT_TEMPLATE, Job
+from loomwork.orchestrator.prompts import no_column
+from loomwork.orchestrator.templates import Template
+
+_MAX_REMEMBERED_HEADERS = 1024
+_SETTINGS_FOR = {"prompt": "input.template", "response": "search.response"}
+
+
+class Columns:
+    def __init__(self, job: Job) -> None:
+        self._is_own = job.search.is_own  # such a strategy may add columns
+        self._needed: set[str] = set()
+        self._prompt_may_be_messages = False
+        named: set[str] = set()
+        texts = [job.search.response] if job.search.strategy == "score" else []
+        for prompt in filter(None, (job.input, job.prompter)):
+            is_default = prompt.template == DEFAULT_TEMPLATE
+            self._prompt_may_be_messages |= is_default
+            texts += prompt.templates[is_default:]
+            named |= {"prompt", "messages"} if is_default else set()
+            named |= {"system"} if prompt.uses_system_column else set()
+        for template in map(Template, texts):
+            self._needed |= template.names
+            named |= template.fields
+        for scorer in job.scorer:
+            if scorer.kind != "python":
+                self._needed |= scorer.columns
+        if job.search.strategy == "propose":
+            self._needed.discard("candidate")
+        self.named = frozenset(named | self._needed)
+        self._spellings = {_loosely(name): name for name in sorted(self.named)}
+        self.respelt = lru_cache(_MAX_REMEMBERED_HEADERS)(self._respelt)
+
+    def is_header(self, cells: Iterable[str]) -> bool:
+        found = {self._spellings.get(_loosely(cell), "") for cell in cells} - {""}
+        return bool(found) and not self.fault_in(found)
+
+    def fault_in(self, columns: Collection[str]) -> str | None:
+        """Why no row with only these columns could be searched."""
+        needs_prompt = self._prompt_may_be_messages and "messages" not in columns
+        missing = self._needed.union(["prompt"] if needs_prompt else []).difference(columns)
+        if self._is_own or not missing:
+            return None
+        setting = _SETTINGS_FOR.get(name := min(missing))
+        hint = f". Name another with --set '{setting}={{NAME}}'" if setting else ""
+        return no_column(name, columns) + hint
+
+    def _respelt(self, columns: tuple[str, ...]) -> tuple[str, ...] | None:
+        """As the job spells them, or None if they are so already."""
+        changes: dict[str, str] = {}
+        for column in columns:
+            name = self._spellings.get(_loosely(column))
+            if not name or name in columns or column in self.named:
+                continue
+            if (other := changes.setdefault(name, column)) != column:
+                raise JobError(f"both {other!r} and {column!r} could be the column {name!r}")
+        names = {column: name for name, column in changes.items()}
+        return tuple(names.get(column, column) for column in columns) if names else None
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name.strip().casefold())

@@ -1,0 +1,96 @@
+"""Chooses the reader for an input, and gives every row the same form."""
+
+import itertools
+import os
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sized
+from functools import partial
+from io import IOBase
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from loomwork.clients.errors import JobError
+from loomwork.orchestrator.inputs import arrow, files
+from loomwork.orchestrator.inputs.columns import Columns
+from loomwork.orchestrator.inputs.feeding import from_a_thread, in_turns
+from loomwork.orchestrator.inputs.values import as_json
+from loomwork.orchestrator.job import Job
+from loomwork.orchestrator.store import layout
+
+Row: TypeAlias = Mapping[str, Any] | str
+RowSource: TypeAlias = str | os.PathLike[str] | Iterable[Row] | AsyncIterable[Row]
+
+
+class Source:
+    def __init__(self, given: RowSource, job: Job, limit: int | None) -> None:
+        self.name = "the input"
+        self.columns = Columns(job)
+        self.can_reread = False
+        self._is_json = False  # whether the reader's rows are JSON data already
+        self._limit = limit
+        self._open: Callable[[], Iterable[Any] | AsyncIterable[Any]]
+        if isinstance(given, str | os.PathLike):
+            self._choose_reader(os.fspath(given), job)
+        else:
+            _refuse_mistaken(given)
+            self.can_reread = isinstance(given, Sized) and not isinstance(given, AsyncIterable)
+            self._open = lambda: given
+
+    def read(self) -> AsyncGenerator[Any]:
+        rows = self._open()
+        if isinstance(rows, AsyncIterable):
+            return self._read_async(rows)
+        settled = map(self._settle, itertools.count(), itertools.islice(rows, self._limit))
+        return in_turns(settled) if self.can_reread else from_a_thread(settled)
+
+    async def _read_async(self, rows: AsyncIterable[Any]) -> AsyncGenerator[Any]:
+        index = 0
+        async for row in rows:
+            yield self._settle(index, row)
+            if (index := index + 1) == self._limit:
+                return
+
+    def _settle(self, index: int, row: Any) -> Any:
+        try:
+            row = row if self._is_json else as_json(row)
+            if not isinstance(row, dict):
+                return {"prompt": row} if isinstance(row, str) else row
+            names = self.columns.respelt(tuple(row))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise JobError(f"{self.name}, row {index} cannot be written as JSON: {error}") from None
+        except JobError as error:
+            raise JobError(f"{self.name}, row {index}: {error}") from None
+        return dict(zip(names, row.values(), strict=True)) if names else row
+
+    def _choose_reader(self, name: str, job: Job) -> None:
+        path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+        self.name = "stdin" if path == files.STDIN else name
+        if name.startswith(arrow.HUB_PREFIX):
+            dataset = name.removeprefix(arrow.HUB_PREFIX)
+            self._open = partial(arrow.read_dataset, dataset, job.input)
+            return
+        if path != files.STDIN and not path.exists():
+            raise JobError(f"the input {name} does not exist")
+        self.can_reread = path != files.STDIN and (path.is_file() or path.is_dir())
+        if path.is_dir():
+            if (path / layout.DATABASE).exists():
+                raise JobError(f"{name} is a run; `loomwork export --format rows` makes an input")
+            if not arrow.is_saved_dataset(path):
+                raise JobError(f"{name} is a folder; give a file, or hf:{name} if it is a dataset")
+            self._open = partial(arrow.read_dataset, path, job.input)
+        elif files.format_of(path, job.input) == "parquet":
+            self._open = partial(arrow.read_parquet, path)
+        else:
+            self._open = partial(files.read_file, path, job.input, self.columns)
+            self._is_json = True
+
+
+def _refuse_mistaken(rows: object) -> None:
+    """These can be iterated, but would give keys, lines or columns as prompts."""
+    if isinstance(rows, Mapping):
+        raise JobError("rows is a mapping; give a list of rows, or one split of a dataset")
+    if isinstance(rows, IOBase):
+        raise JobError("rows is an open file; give its path")
+    if hasattr(rows, "columns"):
+        raise JobError('rows is a table; give its rows, as from frame.to_dict("records")')
+    if not isinstance(rows, Iterable | AsyncIterable):
+        raise JobError(f"rows must be a path or an iterable, not {type(rows).__name__}")

@@ -1,0 +1,51 @@
+"""A first look at the input, before any model starts."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import Any, NamedTuple
+
+from loomwork.clients.errors import JobError
+from loomwork.orchestrator.inputs.sources import RowSource, Source
+from loomwork.orchestrator.job import Job
+
+_MAX_PEEKED_ROWS = 100
+_MAX_COLUMNS = 10_000
+
+
+class Input(NamedTuple):
+    rows: AsyncIterator[Any]  # no more than `limit`
+    num_rows: int | None  # unknown where they can be read only once
+    limit: int | None
+
+
+@asynccontextmanager
+async def open_input(given: RowSource, job: Job, limit: int | None) -> AsyncIterator[Input]:
+    """Refuse an input that is malformed, or in which no row has a column that the job needs."""
+    if limit is not None and limit < 1:
+        raise JobError(f"limit must be 1 or more, not {limit}")
+    source = Source(given, job, limit)
+    columns: dict[str, Any] = {}
+    peeked, count = [], 0
+    async with aclosing(source.read()) as rows:
+        async for row in rows:
+            count += 1
+            if isinstance(row, dict) and len(columns) < _MAX_COLUMNS:
+                columns |= row
+            if not source.can_reread:
+                peeked.append(row)
+                if count == _MAX_PEEKED_ROWS or (columns and not source.columns.fault_in(columns)):
+                    break
+        if not columns:
+            kind = ' that are objects, such as {"prompt": "..."}' if count else ""
+            raise JobError(f"{source.name} has no rows{kind}")
+        if fault := source.columns.fault_in(columns):
+            raise JobError(f"{source.name} has {fault}")
+        async with aclosing(source.read() if source.can_reread else _chain(peeked, rows)) as again:
+            yield Input(again, count if source.can_reread else None, limit)
+
+
+async def _chain(first: list[Any], rest: AsyncIterator[Any]) -> AsyncGenerator[Any]:
+    for row in first:
+        yield row
+    async for row in rest:
+        yield row
