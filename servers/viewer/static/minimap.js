@@ -1,4 +1,4 @@
-// The whole tree in the corner under its start, when much of it is out of view. Dragging on it moves the view.
+// The whole tree in a corner, when much of it is out of view. Dragging on it moves the view.
 
 import { byId, set } from "./dom.js";
 

@@ -38,7 +38,7 @@ function columnsOf(nodes, tree) {
     read: (node) => (Object.hasOwn(node.scores, name) ? node.scores[name] : null),
   }));
   const total = { name: "Score", read: (node) => node.score, isTotal: true };
-  const later = { name: "Led to", title: "The best score after it", read: (node) => node.bestLater };
+  const later = { name: "Led to", title: "The best later score", read: (node) => node.bestLater };
   const logprob = { name: "Logprob", read: (node) => node.logprob };
   const isScored = tree.scores.length && nodes.some((node) => node.score !== null);
   return [isScored ? total : logprob, later, ...parts].filter((column) =>

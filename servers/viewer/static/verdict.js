@@ -51,10 +51,10 @@ function leadsFurther(node, others) {
 }
 
 function otherRule(job) {
-  if (job?.vote) return "; the vote decides, and not the score alone";
-  if (job?.strategy === "enumerate") return "; enumerate goes by probability";
+  if (job?.vote) return ". The vote decides, and not the score alone";
+  if (job?.strategy === "enumerate") return ". Enumerate goes by probability";
   const draws = job?.strategy === "particle" || (job?.strategy === "weave" && job.temperature > 0);
-  return draws ? `; ${job.strategy} draws at random, at temperature ${job.temperature}` : "";
+  return draws ? `. This strategy draws at random, at temperature ${job.temperature}` : "";
 }
 
 function ordinal(number) {
