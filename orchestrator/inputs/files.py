@@ -70,4 +70,4 @@ def _read_prompts(file: TextIO, columns: Columns, is_sure: bool) -> Iterator[dic
                 "Say which with --set input.format=jsonl, tsv or txt",
             )
         is_sure = True
-        yield {"prompt": line.removesuffix("\n")}
+        yield {"prompt": line.rstrip()}

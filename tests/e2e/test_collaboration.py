@@ -103,6 +103,8 @@ async def test_a_run_resumes_with_its_traces_and_only_with_the_same_pair(pair_ur
     job["generator"]["collaborate"]["draft_tokens"] = 2
     [record] = await run(job, rows, tmp_path)
     assert loomwork.read_tree(tmp_path, 0)["nodes"][first["node"]]["routing"] == first["routing"]
+    assert len(first["pieces"]) == len(first["routing"])
+    assert "".join(first["pieces"]).startswith(first["text"])
     [trace] = loomwork.read_traces(tmp_path)
     assert len(trace["tokens"]) == record["results"][0]["collaboration"]["tokens"]
 

@@ -8,7 +8,8 @@ from aiohttp import web
 
 import loomwork
 from loomwork.clients.errors import JobError
-from tests.support.helpers import MODEL, run
+from loomwork.terminal.forecast import dry_run
+from tests.support.helpers import MODEL, read_lines, run
 from tests.support.toy_server import EOS, NO, YES
 from tests.support.toy_service import ToyService
 from tests.support.toy_tokens import PROMPT, TokenServer, brute_force, random_model, table_model
@@ -50,6 +51,17 @@ def assert_mass_is_conserved(record):
     assert sum(mass.values()) == pytest.approx(1, abs=1e-12)
     assert mass["results"] == pytest.approx(sum(listed(record).values()), abs=1e-12)
     assert details["remaining_mass"] == mass["frontier"] + mass["dropped"]
+
+
+async def test_an_export_joins_its_prompt_and_a_dry_run_bounds_the_search(toy, tmp_path):
+    toy.model = table_model({b"": {ord(" "): 0.6, ord("b"): 0.4}, b" ": {ord("a"): 1.0}})
+    job = toy.job({}, results=2)
+    bound = (await dry_run(loomwork.load_job(job), [PROMPT], None)).spent["toy"]
+    _, record = await search(job, out=tmp_path / "run")
+    assert list(listed(record)) == ["a", "b"]
+    assert record["usage"]["prompt_tokens"] <= bound.prompt_tokens
+    loomwork.export(tmp_path / "run", "sft", tmp_path / "sft.jsonl")
+    assert [each["completion"] for each in read_lines(tmp_path / "sft.jsonl")] == [" a", "b"]
 
 
 @pytest.mark.parametrize("batch", [1, 2, 7, 256])

@@ -10,10 +10,17 @@ from pyarrow import parquet
 import loomwork
 from loomwork import JobError
 from tests.support.helpers import read_lines, run
+from tests.support.toy_readers import ToyLanguage
 from tests.support.toy_server import EOS, decode, reciting
 
 # By the toy judge, each "a" is worth 1/4 and each "b" -1/4.
 ANSWERS = ["aaaa", "a", "c", "bb", "aaaaaaaaaaaaaaaa"]  # the last is cut off at 12
+
+
+@pytest.fixture
+async def toy():
+    async with ToyLanguage().running() as server:
+        yield server
 
 
 def answering(*texts):
@@ -149,7 +156,7 @@ async def test_kto_labels_every_finished_response(sample, export):
 
 @pytest.fixture
 async def stepwise(toy, tmp_path):
-    """A beam of two over steps of two letters. "bbbb" is given up, and "." is a stop string."""
+    """A beam of two over steps of two letters. One "bb" is given up, and so is "bbbb"."""
     steps = {"": ["aa", "bb"], "aa": ["cc", "b."], "bb": ["bb", "zz"]}
     toy.write = lambda prefix, sample: iter(
         steps.get(decode(prefix)[1:], ["\n\n"] * 4)[sample].encode()
@@ -166,6 +173,7 @@ async def test_steps_are_labelled_by_their_scores_or_by_what_came_of_them(stepwi
     assert sorted(by_score) == [
         (["aa", "b"], [True, False]),
         (["aa", "c"], [True, True]),
+        (["bb"], [False]),
         (["bb", "bb"], [False, False]),
         (["bb", "z"], [False, True]),
     ]
