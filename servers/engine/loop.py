@@ -10,6 +10,9 @@ from loomwork.clients.errors import RequestRejected
 from loomwork.servers.engine.core import Engine
 from loomwork.servers.engine.sequence import Sequence, Snapshot
 
+# A signal that comes just before a wait does not interrupt it, and is handled only after it.
+_MAX_WAIT_SECONDS = 0.5
+
 
 class _Watcher:
     """Keeps only the latest news of each sequence, so a slow reader costs no memory."""
@@ -67,7 +70,10 @@ class EngineLoop:
         """Block until `stop`. A step that raises ends the loop: the cache may be half written."""
         while True:
             while not self._commands.empty() or not any(e.has_work for e in self._engines):
-                command = self._commands.get()
+                try:
+                    command = self._commands.get(timeout=_MAX_WAIT_SECONDS)
+                except queue.Empty:
+                    continue
                 if command is None:
                     return
                 command()
