@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 
@@ -16,7 +15,27 @@ from loomwork.orchestrator.prompts import PromptBuilder
 from loomwork.orchestrator.store import database, layout
 from loomwork.orchestrator.store.reader import EVERY_ROW, read_stored, unpack
 
-TreeNode: TypeAlias = dict[str, Any]
+
+class TreeNode(msgspec.Struct, gc=False):
+    """What makes a response of a stored node. To skip the rest is most of an export's speed."""
+
+    node: int
+    parent: int | None
+    keep: int
+    text: str
+    finish: str | None
+    score: float | None
+    truncated: bool
+    details: dict[str, Any] | None
+    columns: dict[str, str] | None = None
+
+    @property
+    def is_start(self) -> bool:
+        return self.parent is None or self.columns is not None
+
+
+class _Tree(msgspec.Struct):
+    nodes: list[TreeNode]
 
 
 class Run:
@@ -55,10 +74,9 @@ class Response:
     columns: dict[str, str] | None  # that its prompt adds to the row. None under the tree's root.
     text: str
     score: float | None
-    scores: dict[str, float]
-    logprob: float | None
     finish: str
     is_judged_whole: bool
+    result: dict[str, Any] = field(default_factory=dict)  # if it was read from the row's record
     path: Sequence[TreeNode] = ()  # from its start, if it was read from the tree
 
     @property
@@ -66,9 +84,8 @@ class Response:
         return -math.inf if self.score is None else self.score
 
     @property
-    def is_whole(self) -> bool:
-        """Whether it is no fragment, and no question was left unasked."""
-        return self.finish != "budget" and self.score is not None
+    def has_ended(self) -> bool:
+        return self.finish != "budget"
 
     @property
     def prompt(self) -> tuple[str, list[Message]]:
@@ -102,56 +119,56 @@ class Row:
         self.record = record
         self._packed_tree = packed_tree
 
-    @cached_property
-    def tree(self) -> dict[str, Any]:
+    def tree(self, kind: Any = Any) -> Any:
         assert self._packed_tree
-        tree: dict[str, Any] = unpack(self._packed_tree)
-        return tree
+        return unpack(self._packed_tree, kind)
 
     def results(self) -> list[Response]:
         """A proposed prompt stands for its best answer."""
-        strategy, responses = self.run.job.search.strategy, []
-        for result in self.record["results"]:
-            columns, text = result.get("columns"), result["text"]
-            if strategy == "propose":
-                candidate, columns = result, {"candidate": text.strip()}
-                result = candidate["details"]["answers"][0]
-                text = result["text"]
-                if candidate["finish"] == "length":
-                    result["finish"] = "length"
-            responses.append(self._response(result, columns, text, result["finish"]))
-        return responses
-
-    def leaves(self) -> list[Response]:
-        """Every branch of the tree. One that has not ended has the finish `budget`."""
-        nodes = {node["node"]: node for node in self.tree["nodes"]}
-        parents = {node["parent"] for node in nodes.values() if "columns" not in node}
         is_proposal, responses = self.run.job.search.strategy == "propose", []
-        for number, leaf in nodes.items():
-            if number in parents or not number or "columns" in leaf:
-                continue
-            path = [leaf]
-            while path[-1]["node"] and "columns" not in path[-1]:
-                path.append(nodes[path[-1]["parent"]])
-            path.reverse()
-            if is_proposal and not path[0]["node"]:  # a candidate is a prompt, and no response
-                continue
-            text, finish = "", leaf["finish"] or "budget"
-            for node in path:
-                text = text[: node["keep"]] + node["text"]
-            if is_proposal and nodes[path[0]["parent"]]["finish"] == "length":
-                finish = "length"
-            responses.append(self._response(leaf, path[0].get("columns"), text, finish))
-            responses[-1].path = path
+        for result in self.record["results"]:
+            columns, finish = result.get("columns"), result["finish"]
+            if is_proposal:
+                columns, result = (
+                    {"candidate": result["text"].strip()},
+                    result["details"]["answers"][0],
+                )
+                finish = "length" if finish == "length" else result["finish"]
+            text, score = self._joined(result["text"], result.get("details")), result["score"]
+            is_whole = not result.get("truncated")
+            responses.append(Response(self, columns, text, score, finish, is_whole, result))
         return responses
 
-    def _response(
-        self, found: dict[str, Any], columns: dict[str, str] | None, text: str, finish: str
-    ) -> Response:
-        job, score = self.run.job, found["score"]
-        if job.search.strategy == "enumerate" and not job.input.chat and found.get("details"):
-            text = found["details"]["lead"] + text  # which joins it to a plain prompt
-        is_whole = not found.get("truncated") and (score is not None or not job.scorer)
-        return Response(
-            self, columns, text, score, found["scores"], found["logprob"], finish, is_whole
+    def leaves(self, with_unfinished: bool = False) -> list[Response]:
+        """The branches that were asked every question. One that has not ended has `budget`."""
+        nodes: dict[int | None, TreeNode] = {node.node: node for node in self.tree(_Tree).nodes}
+        parents = {node.parent for node in nodes.values() if node.columns is None}
+        is_proposal, responses = self.run.job.search.strategy == "propose", []
+        for leaf in nodes.values():
+            if leaf.score is None or not (leaf.finish or with_unfinished):
+                continue
+            if leaf.node in parents or leaf.is_start:
+                continue
+            path = [node := leaf]
+            while not node.is_start:
+                path.append(node := nodes[node.parent])
+            path.reverse()
+            text, finish, columns = "", leaf.finish or "budget", node.columns
+            if is_proposal:
+                if columns is None:  # a candidate is a prompt, and no response
+                    continue
+                finish = "length" if nodes[node.parent].finish == "length" else finish
+            for node in path:
+                text = text[: node.keep] + node.text
+            text, is_whole = self._joined(text, leaf.details), not leaf.truncated
+            responses.append(Response(self, columns, text, leaf.score, finish, is_whole, path=path))
+        return responses
+
+    def _joined(self, text: str, details: Any) -> str:
+        """With the space that enumerate has stripped, where it goes on from a plain prompt."""
+        job = self.run.job
+        return (
+            details["lead"] + text
+            if job.search.strategy == "enumerate" and not job.input.chat
+            else text
         )

@@ -80,8 +80,8 @@ def _first_page(cursor: sqlite3.Cursor) -> list[Any]:
     return page
 
 
-def unpack(packed: bytes) -> Any:
-    return msgspec.json.decode(zlib.decompress(packed))
+def unpack(packed: bytes, kind: Any = Any) -> Any:
+    return msgspec.json.decode(zlib.decompress(packed), type=kind)
 
 
 def read_tree(folder: str | Path, row: int) -> dict[str, Any]:
@@ -107,7 +107,7 @@ def read_undecoded_traces(folder: str | Path) -> Iterator[dict[str, Any]]:
         while page := db.execute(f"{query} ORDER BY row LIMIT 1", (row,)).fetchall():
             [(row, line, packed)] = page
             record = msgspec.json.decode(line)
-            traces = msgspec.json.decode(zlib.decompress(packed), type=list[msgspec.Raw])
+            traces = unpack(packed, list[msgspec.Raw])
             for number, (result, tokens) in enumerate(zip(record["results"], traces, strict=True)):
                 place = {"row": row, "input": record["input"], "result": number}
                 yield place | {"text": result["text"], "tokens": tokens}

@@ -11,7 +11,7 @@ def kto(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
     sieve, threshold = shaping.sieve, shaping.options.threshold or 0
     counts = shaping.report.labels = {True: 0, False: 0}
     for row in rows:
-        for group in by_prompt(sieve.sift(leaf for leaf in row.leaves() if leaf.is_whole)).values():
+        for group in by_prompt(sieve.sift(row.leaves())).values():
             for response in sieve.without_copies(group):
                 counts[label := response.value >= threshold] += 1
                 prompt, completion = shaping.prompt(response), shaping.completion(response)
@@ -23,47 +23,46 @@ def prm(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
     choose = _by_outcomes if shaping.options.labels == "outcomes" else _by_scores
     counts = shaping.report.labels = {True: 0, False: 0}
     for row in rows:
-        branches, good_nodes = choose(row.leaves(), threshold, sieve)
+        branches, good_nodes = choose(row, threshold, sieve)
         for group in by_prompt(branches).values():
             for branch in sieve.without_copies(group):
                 texts, nodes = _steps(branch)
-                labels = [node["node"] in good_nodes for node in nodes]
+                labels = [node.node in good_nodes for node in nodes]
                 for label in labels:
                     counts[label] += 1
                 yield {"prompt": shaping.prompt(branch), "completions": texts, "labels": labels}
 
 
-def _by_scores(
-    leaves: list[Response], threshold: float, sieve: Sieve
-) -> tuple[list[Response], set[int]]:
+def _by_scores(row: Row, threshold: float, sieve: Sieve) -> tuple[list[Response], set[int]]:
     """A branch that was given up at a bad step is kept too, to show where a response fails."""
     branches, good_nodes = [], set[int]()
-    for leaf in leaves:
+    for leaf in row.leaves(with_unfinished=True):
         steps = leaf.path[1:]
-        if any(node["score"] is None for node in steps):  # it was screened out
+        scores = [node.score for node in steps if node.score is not None]
+        if len(scores) < len(steps):  # one was screened out
             continue
-        leaf.is_judged_whole = not any(node["truncated"] for node in steps)
-        went_wrong = not leaf.is_whole and leaf.value < threshold
-        if (leaf.is_whole or went_wrong) and sieve.passes(leaf, may_be_unfinished=went_wrong):
-            branches.append(leaf)
-            good_nodes.update(node["node"] for node in steps if node["score"] >= threshold)
+        if leaf.has_ended or leaf.value < threshold:
+            leaf.is_judged_whole = not any(node.truncated for node in steps)
+            if sieve.passes(leaf, may_be_unfinished=not leaf.has_ended):
+                branches.append(leaf)
+                good_nodes.update(
+                    [n.node for n, s in zip(steps, scores, strict=True) if s >= threshold]
+                )
     return branches, good_nodes
 
 
-def _by_outcomes(
-    leaves: list[Response], threshold: float, sieve: Sieve
-) -> tuple[list[Response], set[int]]:
+def _by_outcomes(row: Row, threshold: float, sieve: Sieve) -> tuple[list[Response], set[int]]:
     """A step is good if any finished response that goes through it is."""
-    whole = [leaf for leaf in leaves if leaf.is_whole]
+    whole = row.leaves()
     good = [leaf for leaf in whole if leaf.value >= threshold and not sieve.flaw(leaf)]
-    return sieve.sift(whole), {node["node"] for leaf in good for node in leaf.path}
+    return sieve.sift(whole), {node.node for leaf in good for node in leaf.path}
 
 
 def _steps(response: Response) -> tuple[list[str], list[TreeNode]]:
     """Texts that join to the response. A stop string can take back the end of an earlier step."""
     texts, nodes, end = [], [], len(response.text)
     for node in reversed(response.path[1:]):
-        start = 0 if node is response.path[1] else min(node["keep"], end)
+        start = 0 if node is response.path[1] else min(node.keep, end)
         if start < end:
             texts.append(response.text[start:end])
             nodes.append(node)

@@ -38,11 +38,11 @@ def _pairs(repeats: list[Row], shaping: Shaping) -> Iterator[tuple[Response, Res
     sieve, margin = shaping.sieve, shaping.options.min_margin or 0
     results = by_prompt(sieve.sift(each for row in repeats for each in row.results()))
     leaves = (each for row in repeats for each in row.leaves())
-    others = by_prompt(each for each in leaves if each.is_whole and not sieve.flaw(each))
+    others = by_prompt(each for each in leaves if not sieve.flaw(each))
     for key, group in results.items():
         rivals = unlike(sorted(others.get(key, ()), key=_VALUE, reverse=True))
         for chosen in sieve.without_copies(sorted(group, key=_VALUE, reverse=True)):
-            is_pair = chosen.is_whole and rivals and rivals[-1].text != chosen.text
+            is_pair = chosen.has_ended and rivals and rivals[-1].text != chosen.text
             if not is_pair or (lead := chosen.value - rivals[-1].value) <= 0:
                 sieve.taken["unpaired"] += 1
             elif lead < margin:

@@ -13,8 +13,8 @@ def flat_rows(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
         record = row.record
         for response in shaping.sieve.sift(row.results()):
             own = {**(response.columns or {}), "response": response.text, "score": response.score}
-            own |= {f"score: {name}": value for name, value in response.scores.items()}
-            own |= {"logprob": response.logprob, "finish": response.finish}
+            own |= {f"score: {name}": value for name, value in response.result["scores"].items()}
+            own |= {"logprob": response.result["logprob"], "finish": response.finish}
             own |= {name: record[name] for name in _PLACE if name in record}
             columns = record["input"]
             yield (
@@ -31,10 +31,12 @@ def sft(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
 def trees(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
     for row in rows:
         if shaping.sieve.sift(row.results()) or not row.record["results"]:
-            for node in row.tree["nodes"]:  # Parquet has no type for an empty object
-                node.update({name: None for name, value in node.items() if value == {}})
+            tree = row.tree()
+            for node in tree["nodes"]:
+                for name in ("scores", "coverage"):  # Parquet has no type for an empty object
+                    node[name] = node[name] or None
             place = {"run": str(row.run.folder), "row": row.record["row"]}
-            yield place | {"input": row.record["input"]} | row.tree
+            yield place | {"input": row.record["input"]} | tree
 
 
 def _moved_aside(columns: Example, own: Example, run: Run) -> Example:
