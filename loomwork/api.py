@@ -123,11 +123,10 @@ def export(
     labels: Labels | None = None,
 ) -> Report:
     """As `loomwork export`. The report has the counts that the command prints."""
-    paths = [Path(folders)] if isinstance(folders, str | Path) else list(map(Path, folders))
+    listed = [folders] if isinstance(folders, str | Path) else folders
+    *paths, file = (Path(each).expanduser() for each in (*listed, to))
     filters = min_score, finish, keep, dedupe, list(row)
-    return export_runs(
-        paths, Path(to), Options(format, style, *filters, min_margin, threshold, labels)
-    )
+    return export_runs(paths, file, Options(format, style, *filters, min_margin, threshold, labels))
 
 
 async def execute(
@@ -150,7 +149,7 @@ async def execute(
 @contextmanager
 def _folder(out: str | Path | None) -> Iterator[Path]:
     if out is not None:
-        yield Path(out)
+        yield Path(out).expanduser()
         return
     with tempfile.TemporaryDirectory(prefix="loomwork-") as name:
         yield Path(name)

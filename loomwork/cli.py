@@ -14,7 +14,7 @@ import typer
 from typer import Argument, Option
 
 from loomwork.clients.errors import JobError, RunStopped
-from loomwork.clients.text import printable
+from loomwork.clients.text import counted, printable
 from loomwork.orchestrator.exports.options import FINISHES, FLAWS, Format, Labels, Options, Style
 
 _EXIT_MISTAKE = 2
@@ -159,8 +159,9 @@ def export(
     report = export_runs(
         folders, to, Options(format, style, *filters, min_margin, threshold, labels)
     )
-    written = "traces" if format == "traces" else f"examples from {report.rows:,} rows"
-    for line in (f"wrote {report.examples:,} {written} to {to}", *report.findings()):
+    written = counted(report.examples, "trace" if format == "traces" else "example")
+    source = "" if format == "traces" else f" from {counted(report.rows, 'row')}"
+    for line in (f"wrote {written}{source} to {to}", *report.findings()):
         print(printable(line), file=sys.stderr)
 
 

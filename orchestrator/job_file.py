@@ -63,7 +63,7 @@ def _copied(value: Any) -> Any:
     """Not `deepcopy`, which would copy a scorer's model."""
     if isinstance(value, Mapping):
         return {key: _copied(each) for key, each in value.items()}
-    return list(map(_copied, value)) if isinstance(value, list) else value
+    return list(map(_copied, value)) if isinstance(value, list | tuple) else value
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -166,7 +166,11 @@ def _prefers(messages: Any, prompt: Any) -> bool:
             return False
         case [*_, {"role": "assistant"}]:
             return prompt in (None, "")
-    return True
+        case [_, *_] | {"role": _}:
+            return True
+        case str() if messages.lstrip().startswith("[{"):  # a conversation that is not JSON
+            return True
+    return prompt in (None, "")  # a column that only has the name, such as a count
 
 
 def _is_message(value: Any) -> bool:

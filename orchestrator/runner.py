@@ -13,6 +13,7 @@ from loomwork.clients.tasks import background, task_group
 from loomwork.orchestrator import resume
 from loomwork.orchestrator.announcer import Announcer
 from loomwork.orchestrator.inputs import Input
+from loomwork.orchestrator.inputs.faults import BrokenOff
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Diverged
 from loomwork.orchestrator.models import (
@@ -54,6 +55,7 @@ async def run_job(
         pending = _unfinished(input, job, store, progress)
         first = await anext(pending, None)
         if first is None:
+            _check_all_read(progress)
             if not store.job:  # a shard of a short input
                 await store.begin(job, progress.total_rows)
             return
@@ -75,6 +77,10 @@ async def run_job(
                 pulse = Pulse(progress, searcher.live, partial(store.write_meta, "pulse"))
                 async with background(pulse.run()):
                     await _Rows(searcher, scheduler, store, announcer).run(first, pending)
+    _check_all_read(progress)
+
+
+def _check_all_read(progress: Progress) -> None:
     if progress.statuses.total() < (progress.total_rows or 0):
         raise JobError("the input became shorter during the run; restore it, and resume")
 
@@ -116,10 +122,17 @@ class _Rows:
         self._unsaved = asyncio.Semaphore(_MAX_UNSAVED_ROWS)
 
     async def run(self, first: tuple[int, Any], rest: AsyncIterator[tuple[int, Any]]) -> None:
+        fault = None
         async with task_group() as searches:
             searches.create_task(self._run_row(*first, await self._scheduler.admit()))
-            async for index, row in rest:
-                searches.create_task(self._run_row(index, row, await self._scheduler.admit()))
+            try:
+                async for index, row in rest:
+                    searches.create_task(self._run_row(index, row, await self._scheduler.admit()))
+            except BrokenOff as error:
+                log.warning(f"{error}. The rows before it are being finished.")
+                fault = error
+        if fault:
+            raise fault
 
     async def _run_row(self, index: int, row: Any, ticket: Ticket) -> None:
         search, store, progress = self._searcher.search, self._store, self._searcher.progress

@@ -57,7 +57,9 @@ async def calling(settings: PythonSettings) -> AsyncIterator[ScoreFunction]:
             outcome = score_calls.outcome_of(await call(prompt, response, as_json(row)))
         except _Overran:
             outcome = score_calls.overrun(seconds)
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
+                raise
             outcome = describe_error(error)
             if not has_raised:
                 frames = "".join(traceback.format_tb(error.__traceback__))
@@ -69,6 +71,11 @@ async def calling(settings: PythonSettings) -> AsyncIterator[ScoreFunction]:
 
     async with background(thread.run()):
         yield score
+
+
+def _is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
 
 
 class _Caller:
@@ -110,7 +117,10 @@ class _Caller:
                 self._latest = call.reply, time.monotonic()
                 try:
                     value = score_calls.call_plainly(self._function, call.arguments)
-                except (Exception, SystemExit) as error:
+                except StopIteration as error:  # which no future can hold
+                    stand_in = RuntimeError("StopIteration").with_traceback(error.__traceback__)
+                    call.reply.set_exception(stand_in)
+                except (Exception, SystemExit, asyncio.CancelledError) as error:
                     call.reply.set_exception(error)
                 else:
                     call.reply.set_result(value)

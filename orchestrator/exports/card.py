@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pathlib import Path, PurePath
 from typing import Any
 
+from loomwork.clients.text import counted
 from loomwork.orchestrator.exports.options import Options, flag
 from loomwork.orchestrator.exports.report import Report
 from loomwork.orchestrator.job import Job
@@ -28,8 +29,8 @@ def card_for(file: Path, options: Options, jobs: list[Job], report: Report) -> s
         "",
         f"# A dataset in the {options.format} format",
         "",
-        f"Loomwork {version('loomwork')} made these {report.examples:,} examples from "
-        f"{report.rows:,} rows. Any scores and labels come from the scorers below.",
+        f"Loomwork {version('loomwork')} made {counted(report.examples, 'example')} from "
+        f"{counted(report.rows, 'row')}. Any scores and labels come from the scorers below.",
         "",
         *(f"- {line}" for line in report.findings()),
     ]
@@ -45,7 +46,9 @@ def card_for(file: Path, options: Options, jobs: list[Job], report: Report) -> s
 
 
 def _public(value: Any, name: str = "") -> Any:
-    if isinstance(value, dict) and name != "options":
+    if name == "options":  # a strategy's own, whose texts may be paths or keys
+        return {key: each for key, each in value.items() if isinstance(each, int | float)}
+    if isinstance(value, dict):
         shown = (key for key, each in value.items() if key not in _PRIVATE and each is not None)
         return {key: _public(value[key], key) for key in shown}
     if isinstance(value, list):

@@ -11,9 +11,12 @@ from typing import IO
 import msgspec
 
 from loomwork.clients.errors import JobError
+from loomwork.clients.text import counted
 from loomwork.orchestrator.exports import dot
 from loomwork.orchestrator.exports.card import card_for
 from loomwork.orchestrator.exports.files import is_stream, replacing
+from loomwork.orchestrator.exports.gaps import gaps_in
+from loomwork.orchestrator.exports.late_columns import watched_lines
 from loomwork.orchestrator.exports.options import Options
 from loomwork.orchestrator.exports.report import Report
 from loomwork.orchestrator.exports.runs import Row, Run, open_runs
@@ -35,7 +38,7 @@ def export_runs(folders: Sequence[Path], to: Path, options: Options) -> Report:
     if not (runs := open_runs(folders)):
         raise JobError("give at least one run folder")
     report = Report(options.format)
-    report.notes += ["a run is still going" for run in runs if run.is_running][:1]
+    report.notes += gaps_in(runs)
     with replacing(to) as file:
         _write(_examples(runs, options, report), to, file, report)
     if options.format != "dot" and not is_stream(to):
@@ -49,10 +52,13 @@ def card_path(to: Path) -> Path:
 
 
 def _examples(runs: list[Run], options: Options, report: Report) -> Iterator[Example]:
+    unseen = set(options.row)
+
     def rows() -> Iterator[Row]:
         for run in runs:
             for row in run.rows(options.format not in ("rows", "sft"), options.row):
                 report.rows += 1
+                unseen.discard(row.record["row"])
                 if row.record["status"] == "failed":
                     sieve.taken["failed"] += 1
                 else:
@@ -67,14 +73,18 @@ def _examples(runs: list[Run], options: Options, report: Report) -> Iterator[Exa
             report.examples += 1
             yield example
     report.left_out = dict(+sieve.taken)
+    if unseen:
+        report.notes.append(f"no run has finished --row {', '.join(map(str, sorted(unseen)))}")
     if not report.examples:
-        reasons = "; ".join([f"{report.rows:,} finished rows were read", *report.findings()])
+        reasons = "; ".join([f"read {counted(report.rows, 'finished row')}", *report.findings()])
         raise JobError(f"there is nothing to write: {reasons}")
 
 
 def _write(examples: Iterator[Example], to: Path, file: IO[bytes], report: Report) -> None:
     encode, suffix = msgspec.json.Encoder().encode, to.suffix.lower()
-    lines = (encode(example) + b"\n" for example in examples)
+    lines: Iterator[bytes] = (encode(example) + b"\n" for example in examples)
+    if report.format == "rows" and suffix != ".parquet":
+        lines = watched_lines(examples, report.notes)
     if report.format == "dot":
         file.writelines(text.encode() for text in dot.draw(examples))
     elif suffix == ".parquet":

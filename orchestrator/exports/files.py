@@ -36,5 +36,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+    except BrokenPipeError:  # the reader has seen enough
+        raise
     except OSError as error:
         raise JobError(f"cannot write {path}: {error.strerror}") from None

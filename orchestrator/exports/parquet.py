@@ -1,6 +1,6 @@
 """Writes Parquet. Its schema comes first, so the examples wait in a file until all are known."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any
 
@@ -9,6 +9,7 @@ import pyarrow
 from pyarrow import json, parquet
 
 _GROUP_BYTES = 2**22
+_MAX_KEYS = 1000  # in a column's objects. With more they are data, and each would be a column.
 _FAULTS = (pyarrow.ArrowException, OverflowError, TypeError)
 _decode_lines = msgspec.json.Decoder().decode_lines
 
@@ -55,7 +56,7 @@ def _parse(group: bytes, schema: Any) -> Any:
 
 def _widened(kind: Any, values: list[Any]) -> Any:
     """The type that holds these values as well, or None if there is none."""
-    if kind is None:
+    if kind is None or len(set(_keys_in(values))) > _MAX_KEYS:
         return None
     try:
         schemas = [pyarrow.schema({"": each}) for each in (kind, pyarrow.array(values).type)]
@@ -65,6 +66,15 @@ def _widened(kind: Any, values: list[Any]) -> Any:
     except _FAULTS:
         return None
     return schema.field(0).type
+
+
+def _keys_in(values: Iterable[Any]) -> Iterator[str]:
+    for value in values:
+        if isinstance(value, dict):
+            yield from value
+            yield from _keys_in(value.values())
+        elif isinstance(value, list):
+            yield from _keys_in(value)
 
 
 def _has_empty_struct(kind: Any) -> bool:

@@ -5,18 +5,20 @@ from typing import NamedTuple
 
 # What each filter stands for, and how to keep what it takes.
 _FILTERS = {
-    "failed": ("rows that failed", "resume the run to try them again"),
+    "failed": ("that failed", "resume the run to try them again"),
     "rejected": ("rejected", "keep them with --keep rejected"),
     "cut-off": ("cut off", "keep them with --keep cut-off, or raise generator.max_tokens"),
     "finish": ("with another finish", "add a --finish"),
     "judged-in-part": ("judged in part", "keep them with --keep judged-in-part"),
+    "screened-out": ("not asked every question", "run with search.screen = false"),
+    "unscored-step": ("with a step that has no score", "try --labels outcomes"),
     "empty": ("empty", "keep them with --keep empty"),
     "min-score": ("below the least score", "lower --min-score"),
-    "duplicate": ("duplicates", "leave out --dedupe"),
-    "copy": ("copies of another response to their row", "raise generator.temperature"),
+    "duplicate": ("seen before", "leave out --dedupe"),
+    "copy": ("identical to another response to the row", "raise generator.temperature"),
     "unpaired": (
         "with no worse response that was finished and scored whole",
-        "more are finished with --strategy best_of_n or with --repeat",
+        "there are more with search.screen = false, --strategy best_of_n or --repeat",
     ),
     "margin": ("within the margin", "lower --min-margin"),
 }

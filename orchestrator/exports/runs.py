@@ -1,5 +1,6 @@
 """Reads a run folder as responses, each with the prompt that its model was given."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from pydantic import ValidationError
 
 from loomwork.clients.errors import JobError
 from loomwork.clients.requests import Message
 from loomwork.orchestrator.job import Job, PromptSettings
 from loomwork.orchestrator.prompts import PromptBuilder
-from loomwork.orchestrator.store import database, layout
-from loomwork.orchestrator.store.reader import EVERY_ROW, read_stored, unpack
+from loomwork.orchestrator.store.reader import EVERY_ROW, read_status, read_stored, unpack
+
+_MAX_GROUP_ROWS = 1024
 
 
 class TreeNode(msgspec.Struct, gc=False):
@@ -41,11 +44,15 @@ class _Tree(msgspec.Struct):
 class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.is_running = layout.is_running(folder) if folder.is_dir() else False
-        with database.connect(folder) as db:
-            if not (settings := database.read_meta(db, "job")):
-                raise JobError(f"the run in {folder} has not begun to search")
-        self.job = job = Job.model_validate(settings)
+        self.name = folder.resolve().name
+        self.status = read_status(folder)
+        if not self.status["job"]:
+            raise JobError(f"the run in {folder} has not begun to search")
+        try:
+            self.job = job = Job.model_validate(self.status["job"])
+        except ValidationError:
+            raise JobError(f"{folder} has settings that are unknown; upgrade Loomwork") from None
+        self.is_vote = bool(job.search.vote) and not job.search.is_own
         self.prompts = self.root_prompts = _builder(job.input)
         if job.prompter:
             self.root_prompts = _builder(job.prompter)
@@ -76,12 +83,16 @@ class Response:
     score: float | None
     finish: str
     is_judged_whole: bool
+    is_outvoted: bool
     result: dict[str, Any] = field(default_factory=dict)  # if it was read from the row's record
     path: Sequence[TreeNode] = ()  # from its start, if it was read from the tree
 
     @property
     def value(self) -> float:
         return -math.inf if self.score is None else self.score
+
+    def is_good(self, threshold: float) -> bool:
+        return self.value >= threshold and not self.is_outvoted
 
     @property
     def has_ended(self) -> bool:
@@ -94,6 +105,19 @@ class Response:
         if self.columns is None:
             return run.root_prompts.read(input)
         return run.prompts.read(input | self.columns)
+
+
+def by_source(rows: Iterable["Row"]) -> Iterator[list["Row"]]:
+    """A row's repeats together. In a run that only scored, the neighbours with one prompt."""
+    for _, group in itertools.groupby(rows, _source):
+        while some := list(itertools.islice(group, _MAX_GROUP_ROWS)):
+            yield some
+
+
+def _source(row: "Row") -> object:
+    if row.run.job.search.strategy == "score":
+        return row.run, row.run.prompts.read(row.record["input"])
+    return row.run, row.record.get("source_row", row.record["row"])
 
 
 def by_prompt(responses: Iterable[Response]) -> dict[object, list[Response]]:
@@ -134,18 +158,19 @@ class Row:
                     result["details"]["answers"][0],
                 )
                 finish = "length" if finish == "length" else result["finish"]
-            text, score = self._joined(result["text"], result.get("details")), result["score"]
-            is_whole = not result.get("truncated")
-            responses.append(Response(self, columns, text, score, finish, is_whole, result))
+            details = result.get("details")
+            text = self._joined(result["text"], details)
+            marks = not result.get("truncated"), self._is_outvoted(details)
+            responses.append(Response(self, columns, text, result["score"], finish, *marks, result))
         return responses
 
     def leaves(self, with_unfinished: bool = False) -> list[Response]:
-        """The branches that were asked every question. One that has not ended has `budget`."""
+        """A branch that has not ended has `budget`. One that was screened out has no score."""
         nodes: dict[int | None, TreeNode] = {node.node: node for node in self.tree(_Tree).nodes}
         parents = {node.parent for node in nodes.values() if node.columns is None}
         is_proposal, responses = self.run.job.search.strategy == "propose", []
         for leaf in nodes.values():
-            if leaf.score is None or not (leaf.finish or with_unfinished):
+            if not (leaf.finish or (with_unfinished and leaf.score is not None)):
                 continue
             if leaf.node in parents or leaf.is_start:
                 continue
@@ -160,15 +185,21 @@ class Row:
                 finish = "length" if nodes[node.parent].finish == "length" else finish
             for node in path:
                 text = text[: node.keep] + node.text
-            text, is_whole = self._joined(text, leaf.details), not leaf.truncated
-            responses.append(Response(self, columns, text, leaf.score, finish, is_whole, path=path))
+            text = self._joined(text, leaf.details)
+            marks = not leaf.truncated, self._is_outvoted(leaf.details)
+            responses.append(Response(self, columns, text, leaf.score, finish, *marks, path=path))
         return responses
+
+    def _is_outvoted(self, details: Any) -> bool:
+        if not self.run.is_vote:
+            return False
+        return bool(details["answer"] != self.record["results"][0]["details"]["answer"])
 
     def _joined(self, text: str, details: Any) -> str:
         """With the space that enumerate has stripped, where it goes on from a plain prompt."""
         job = self.run.job
         return (
             details["lead"] + text
-            if job.search.strategy == "enumerate" and not job.input.chat
+            if details and job.search.strategy == "enumerate" and not job.input.chat
             else text
         )

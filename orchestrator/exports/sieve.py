@@ -25,6 +25,14 @@ class Sieve:
     def sift(self, responses: Iterable[Response]) -> list[Response]:
         return [response for response in responses if self.passes(response)]
 
+    def passes_any(self, responses: list[Response]) -> bool:
+        """If not, they count as one."""
+        reasons = [self.flaw(each) or self._unwanted(each) for each in responses]
+        if reasons and all(reasons):
+            self.taken[str(reasons[0])] += 1
+            return False
+        return True
+
     def without_copies(self, responses: list[Response]) -> list[Response]:
         kept = unlike(responses)
         self.taken["copy"] += len(responses) - len(kept)
@@ -43,6 +51,8 @@ class Sieve:
             return "rejected"
         if response.finish not in self._finishes and not may_be_unfinished:
             return "finish" if self._options.finish else "cut-off"
+        if response.path and response.score is None:
+            return "screened-out"
         if not response.is_judged_whole and "judged-in-part" not in kept:
             return "judged-in-part"
         if not response.text.strip() and "empty" not in kept:

@@ -14,7 +14,7 @@ def traces_in(folders: Sequence[Path]) -> Iterator[dict[str, Any]]:
     for folder in distinct(folders):
         trace = None
         for trace in read_undecoded_traces(folder):
-            yield {"run": str(folder)} | trace
+            yield {"run": folder.resolve().name} | trace
         if trace is None:
             raise JobError(
                 f"{folder} has no traces: they come from the finished rows that a pair wrote "

@@ -64,7 +64,7 @@ async def forecast(job: Job, input: Input, provider: LocalProvider) -> Forecast:
                     raise JobError(f"row {first[0]} would fail: {played}")
                 found = Forecast(searcher.job, first[0], played.shown, shard.share_of(count))
                 found.spent = Spending(job.limits, models.roles, {}).totals()  # by the checks
-                await gather(stage.add(each, played, found) for each in classes)
+                await gather(stage.add(each, first[1], found) for each in classes)
                 return found
 
 
@@ -74,19 +74,21 @@ class _Stage:
     models: Models
     ticket: Ticket
 
-    async def rehearse(self, row: Any) -> Rehearsal | RowError:
-        rehearsal = Rehearsal(self.searcher, self.models, self.ticket)
+    async def rehearse(self, row: Any, padding: int = 0) -> Rehearsal | RowError:
+        rehearsal = Rehearsal(self.searcher, self.models, self.ticket, padding)
         try:
             await rehearsal.play(row)
         except RowError as error:
             return error
         return rehearsal
 
-    async def add(self, rows: SizeClass, usual: Rehearsal, found: Forecast) -> None:
-        """The dearest of a class's measured rows stands for all. If they fail, `usual` does."""
+    async def add(self, rows: SizeClass, good_row: Any, found: Forecast) -> None:
+        """The dearest of a class's measured rows stands for all."""
         job, count = found.job, rows.count * found.job.input.repeat
-        outcomes = await gather(map(self.rehearse, [*rows.first, rows.longest]))
-        played = [each for each in outcomes if isinstance(each, Rehearsal)] or [usual]
+        outcomes = await gather(map(self.rehearse, rows.samples))
+        if all(isinstance(each, RowError) for each in outcomes):  # the others may not fail
+            outcomes = [await self.rehearse(good_row, rows.most_bytes)]
+        played = [each for each in outcomes if isinstance(each, Rehearsal)]
         prompt_tokens, generated_tokens = Counter[Model](), Counter[Model]()
         for each in played:  # a union of counters is their maximum
             prompt_tokens |= each.prompt_tokens

@@ -29,7 +29,8 @@ class Shown(NamedTuple):
 class Rehearsal:
     """Of one row. Raises RowError where the row would fail before its first request."""
 
-    def __init__(self, searcher: Searcher, models: Models, ticket: Ticket) -> None:
+    def __init__(self, searcher: Searcher, models: Models, ticket: Ticket, padding: int) -> None:
+        """Each prompt counts as `padding` tokens longer."""
         self.shown: list[Shown] = []
         self.prompt_tokens: Counter[Model] = Counter()
         self.generated_tokens: Counter[Model] = Counter()
@@ -38,6 +39,7 @@ class Rehearsal:
         self._job = searcher.job
         self._models = models.by_role
         self._ticket = ticket
+        self._padding = padding
 
     async def play(self, row: Any) -> None:
         job, work, response = self._job, work_of(self._job), RESPONSE
@@ -52,7 +54,7 @@ class Rehearsal:
         if job.search.strategy == "score":
             template = Template(job.search.response)
             response = template.fill(column_texts(template, row))
-            self.size_tokens = most_tokens(scene.case.prompt + response)
+            self.size_tokens = most_tokens(scene.case.prompt + response) + self._padding
         else:
             counts = work.num_samples, work.num_generated, work.num_tokens_before
             self.size_tokens = await self._count("generator", _prompt_of(scene), *counts)
@@ -79,7 +81,7 @@ class Rehearsal:
         elif model.tokenizer:
             prompt = tuple(await model.tokenizer.encode(text, True))
         self.shown.append(Shown(role, model.name, text))
-        num_tokens = most_tokens(prompt) + num_added
+        num_tokens = most_tokens(prompt) + self._padding + num_added
         if role.startswith("scorer") and self._job.search.strategy != "score":
             length = self._length(self._job.generator.max_tokens, "generator", model)
             num_tokens += text.count(RESPONSE) * length
@@ -88,7 +90,7 @@ class Rehearsal:
             num_tokens += text.count(CANDIDATE) * length
         self.prompt_tokens[model] += times * min(num_tokens, model.context_tokens)
         self.generated_tokens[model] += num_generated
-        return most_tokens(prompt)
+        return most_tokens(prompt) + self._padding
 
     def _length(self, max_tokens: int, writer: str, reader: Model) -> int:
         return max_tokens * (1 if self._models[writer] is reader else _OTHER_TOKENIZER)

@@ -15,9 +15,18 @@ _KEPT_FIRST = 3
 class SizeClass:
     count: int = 0
     first: list[Any] = field(default_factory=list)
-    longest: Any = None  # of the others
-    longest_size: int = -1
+    # In all, and then in each column, since one may be sent more often than another.
+    longest: dict[int, tuple[int, Any]] = field(default_factory=dict)
     num_bytes: int = 0  # of all its rows, as JSON
+
+    @property
+    def samples(self) -> list[Any]:
+        rows = [*self.first, *(row for _, row in self.longest.values())]
+        return list({id(row): row for row in rows}.values())
+
+    @property
+    def most_bytes(self) -> int:
+        return self.longest[0][0]
 
 
 class SizeClasses:
@@ -28,15 +37,17 @@ class SizeClasses:
 
     def add(self, row: Any) -> None:
         used = [row.get(name) for name in self._named] if isinstance(row, dict) else ()
-        size = len(msgspec.json.encode(used))
+        sizes = list(map(len, map(msgspec.json.encode, used)))
+        size = 1 + sum(sizes)
         number = int(math.log(size, _RATIO))
         found = self._classes.get(number) or self._classes.setdefault(number, SizeClass())
         found.count += 1
         found.num_bytes += len(msgspec.json.encode(row))
         if len(found.first) < _KEPT_FIRST:
             found.first.append(row)
-        elif size > found.longest_size:
-            found.longest, found.longest_size = row, size
+        for i, each in enumerate([size, *sizes]):
+            if i not in found.longest or each > found.longest[i][0]:
+                found.longest[i] = each, row
 
     def __iter__(self) -> Iterator[SizeClass]:
         return iter(self._classes.values())

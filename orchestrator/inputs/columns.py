@@ -1,5 +1,6 @@
 """The columns that a job names, and how they are found under another spelling."""
 
+import difflib
 import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
@@ -10,6 +11,8 @@ from loomwork.orchestrator.prompts import no_column
 from loomwork.orchestrator.templates import Template
 
 _MAX_REMEMBERED_HEADERS = 1024
+_COULD_BE_A_NAME = re.compile(r"[^\W\d][\w .?#()/%-]*")
+_NEAR_MISS = 0.8  # by the measure of difflib
 _SETTINGS_FOR = {"prompt": "input.template", "response": "search.response"}
 
 
@@ -35,6 +38,9 @@ class Columns:
         if job.search.strategy == "propose":
             self._needed.discard("candidate")
         self.named = frozenset(named | self._needed)
+        self._optional = set(filter(_COULD_BE_A_NAME.fullmatch, named - self._needed))
+        self._optional -= {"prompt", "messages", "system"}
+        self._in_prompt = Template((job.prompter or job.input).template).fields
         self._spellings = {_loosely(name): name for name in sorted(self.named)}
         self.respelt = lru_cache(_MAX_REMEMBERED_HEADERS)(self._respelt)
 
@@ -46,11 +52,20 @@ class Columns:
         """Why no row with only these columns could be searched."""
         needs_prompt = self._prompt_may_be_messages and "messages" not in columns
         missing = self._needed.union(["prompt"] if needs_prompt else []).difference(columns)
-        if self._is_own or not missing:
+        if self._is_own or not (missing := missing or self._misspelt(columns)):
             return None
         setting = _SETTINGS_FOR.get(name := min(missing))
         hint = f". Name another with --set '{setting}={{NAME}}'" if setting else ""
         return no_column(name, columns) + hint
+
+    def _misspelt(self, columns: Collection[str]) -> set[str]:
+        """Braces such as `{first name}` may be text, unless they were plainly meant as a column."""
+        if not (absent := self._optional.difference(columns)):
+            return absent
+        if self._in_prompt.isdisjoint(columns) and absent & self._in_prompt:
+            return absent & self._in_prompt
+        others = [_loosely(column) for column in columns if column not in self.named]
+        return {n for n in absent if difflib.get_close_matches(_loosely(n), others, 1, _NEAR_MISS)}
 
     def _respelt(self, columns: tuple[str, ...]) -> tuple[str, ...] | None:
         """As the job spells them, or None if they are so already."""

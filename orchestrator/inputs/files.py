@@ -1,17 +1,19 @@
 """Opens a file or a pipe, and reads it in the format that its name stands for."""
 
 import gzip
+import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from io import TextIOWrapper
 from pathlib import Path
-from typing import IO, Any, TextIO, cast, get_args
+from typing import IO, Any, cast, get_args
 
 from loomwork.clients.errors import JobError
 from loomwork.orchestrator.inputs.columns import Columns
 from loomwork.orchestrator.inputs.faults import BadLine
+from loomwork.orchestrator.inputs.header import DELIMITERS
 from loomwork.orchestrator.inputs.json_text import read_json
 from loomwork.orchestrator.inputs.tables import read_table
 from loomwork.orchestrator.job import InputFormat, InputSettings
@@ -22,6 +24,7 @@ _FORMATS = {name: name for name in get_args(InputFormat)}
 _FORMATS |= {"ndjson": "jsonl", "tab": "tsv", "text": "txt", "pq": "parquet"}
 _SPREADSHEETS = ("xlsx", "xlsm", "xls", "ods", "numbers")
 _SHOWN_BYTES = 30
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*("|$)|\[\s*("|$)')
 
 
 def format_of(path: Path, settings: InputSettings) -> str | None:
@@ -42,10 +45,11 @@ def read_file(path: Path, settings: InputSettings, columns: Columns) -> Iterator
             if path.suffix.lower() == ".gz":
                 raw = cast(IO[bytes], stack.enter_context(gzip.open(raw)))
             file = stack.enter_context(TextIOWrapper(raw, encoding="utf-8-sig"))
+            lines = (line.removeprefix("\ufeff") for line in file)  # as where files were joined
             if format in ("csv", "tsv"):
-                yield from read_table(file, columns, settings.quotes)
+                yield from read_table(lines, columns, settings.quotes)
             elif format == "txt":
-                yield from _read_prompts(file, columns, is_sure=bool(settings.format))
+                yield from _read_prompts(lines, columns, is_sure=bool(settings.format))
             else:
                 yield from read_json(file)
     except BadLine as error:
@@ -58,16 +62,24 @@ def read_file(path: Path, settings: InputSettings, columns: Columns) -> Iterator
         raise JobError(f"cannot read {name}: {getattr(error, 'strerror', '') or error}") from None
 
 
-def _read_prompts(file: TextIO, columns: Columns, is_sure: bool) -> Iterator[dict[str, str]]:
-    for number, line in enumerate(file, 1):
-        if line.isspace():
+def _read_prompts(
+    lines: Iterable[str], columns: Columns, is_sure: bool
+) -> Iterator[dict[str, str]]:
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
             continue
+        if "\0" in line:
+            raise BadLine(number, "this has a null character; save the file as UTF-8 text")
         # Spreadsheets save their tab-separated text under this suffix too.
-        if not is_sure and (line.startswith(('{"', '[{"')) or columns.is_header(line.split("\t"))):
+        if not is_sure and (_JSON_START.match(line) or columns.is_header(_cells(line))):
             raise BadLine(
                 number,
                 "this looks like JSON or a header, and not a prompt. "
-                "Say which with --set input.format=jsonl, tsv or txt",
+                "Say which with --set input.format=jsonl, csv or txt",
             )
         is_sure = True
         yield {"prompt": line.rstrip()}
+
+
+def _cells(line: str) -> list[str]:
+    return [cell.strip().strip('"') for cell in re.split(f"[{DELIMITERS}]", line)]

@@ -15,6 +15,7 @@ _lenient = json.JSONDecoder(parse_constant=lambda _: None)
 _decode = msgspec.json.Decoder().decode
 _SPACE = re.compile(r"\s*")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_OPEN_OBJECT = re.compile(r"\s*\{(.*([\[{]|[^}],))?\s*\n")  # which goes on in the next line
 _CHUNK_CHARS = 2**16
 _LONGEST_WORD = 32  # such as a number, which the end of a chunk may have cut
 _ADVICE = 'Each row must be one JSON object, such as {"prompt": "..."}'
@@ -26,7 +27,7 @@ def read_json(file: TextIO) -> Iterator[Any]:
         number, first = number + first.endswith("\n"), file.readline(_CHUNK_CHARS)
     if first.lstrip().startswith("["):
         return _Stream(file, first, number).elements()
-    if first.strip() == "{":
+    if _OPEN_OBJECT.fullmatch(first):
         return _Stream(file, first, number).values()
     first += "" if first.endswith("\n") else file.readline()
     return _lines(itertools.chain([first], file), number)
@@ -37,6 +38,7 @@ def _lines(lines: Iterator[str], first_number: int) -> Iterator[Any]:
         try:
             yield _decode(line)
         except (ValueError, RecursionError):
+            line = line.removeprefix("\ufeff")  # as where files were joined
             if line.strip():  # the standard library takes NaN, and says better what is wrong
                 yield _Stream(None, line.rstrip(), number).only_value()
 

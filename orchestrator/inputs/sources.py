@@ -2,7 +2,16 @@
 
 import itertools
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sized
+import sys
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sized,
+)
 from functools import partial
 from io import IOBase
 from pathlib import Path
@@ -32,8 +41,8 @@ class Source:
             self._choose_reader(os.fspath(given), job)
         else:
             _refuse_mistaken(given)
-            self.can_reread = isinstance(given, Sized) and not isinstance(given, AsyncIterable)
-            self._open = lambda: given
+            self.can_reread = _is_indexed(given) and not isinstance(given, Iterator | AsyncIterable)
+            self._open = partial(_iterable, given)
 
     def read(self) -> AsyncGenerator[Any]:
         rows = self._open()
@@ -68,6 +77,8 @@ class Source:
             dataset = name.removeprefix(arrow.HUB_PREFIX)
             self._open = partial(arrow.read_dataset, dataset, job.input)
             return
+        if path == files.STDIN and not sys.stdin:
+            raise JobError("stdin is closed")
         if path != files.STDIN and not path.exists():
             raise JobError(f"the input {name} does not exist")
         self.can_reread = path != files.STDIN and (path.is_file() or path.is_dir())
@@ -84,6 +95,17 @@ class Source:
             self._is_json = True
 
 
+def _is_indexed(rows: object) -> bool:
+    """A length alone does not do: tqdm has one, also round a generator."""
+    return isinstance(rows, Sized) and hasattr(rows, "__getitem__")
+
+
+def _iterable(rows: Any) -> Any:
+    """One of torch's datasets may have nothing but indexes."""
+    is_iterable = isinstance(rows, Iterable | AsyncIterable)
+    return rows if is_iterable else map(rows.__getitem__, range(len(rows)))
+
+
 def _refuse_mistaken(rows: object) -> None:
     """These can be iterated, but would give keys, lines or columns as prompts."""
     if isinstance(rows, Mapping):
@@ -92,5 +114,5 @@ def _refuse_mistaken(rows: object) -> None:
         raise JobError("rows is an open file; give its path")
     if hasattr(rows, "columns"):
         raise JobError('rows is a table; give its rows, as from frame.to_dict("records")')
-    if not isinstance(rows, Iterable | AsyncIterable):
+    if not (isinstance(rows, Iterable | AsyncIterable) or _is_indexed(rows)):
         raise JobError(f"rows must be a path or an iterable, not {type(rows).__name__}")

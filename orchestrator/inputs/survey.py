@@ -5,6 +5,8 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any, NamedTuple
 
 from loomwork.clients.errors import JobError
+from loomwork.clients.log import log
+from loomwork.orchestrator.inputs.faults import BrokenOff
 from loomwork.orchestrator.inputs.sources import RowSource, Source
 from loomwork.orchestrator.job import Job
 
@@ -40,6 +42,10 @@ async def open_input(given: RowSource, job: Job, limit: int | None) -> AsyncIter
             raise JobError(f"{source.name} has no rows{kind}")
         if fault := source.columns.fault_in(columns):
             raise JobError(f"{source.name} has {fault}")
+        if count == 1 and _is_by_column(columns, source.columns.named):
+            raise JobError(f'{source.name} is laid out by column; save it with orient="records"')
+        if job.input.uses_system_column and "system" in columns:
+            log.info("the column 'system' gives the system prompts, unless input.system is set")
         async with aclosing(source.read() if source.can_reread else _chain(peeked, rows)) as again:
             yield Input(again, count if source.can_reread else None, limit)
 
@@ -47,5 +53,14 @@ async def open_input(given: RowSource, job: Job, limit: int | None) -> AsyncIter
 async def _chain(first: list[Any], rest: AsyncIterator[Any]) -> AsyncGenerator[Any]:
     for row in first:
         yield row
-    async for row in rest:
-        yield row
+    try:
+        async for row in rest:
+            yield row
+    except JobError as error:
+        raise BrokenOff(str(error)) from error.__cause__
+
+
+def _is_by_column(row: dict[str, Any], named: frozenset[str]) -> bool:
+    """As pandas writes a table by default."""
+    tables = [row[name] for name in named & row.keys() - {"messages"}]
+    return any(isinstance(each, dict) and "0" in each for each in tables)

@@ -69,6 +69,15 @@ def connect(folder: Path, *, create: bool = False) -> Iterator[sqlite3.Connectio
         yield db
 
 
+@contextmanager
+def reading(folder: Path) -> Iterator[sqlite3.Connection]:
+    try:
+        with connect(folder) as db:
+            yield db
+    except sqlite3.DatabaseError as error:
+        raise JobError(f"cannot read {folder / layout.DATABASE}: {error}") from error
+
+
 def read_meta(db: sqlite3.Connection, name: str) -> Any:
     found = db.execute("SELECT json FROM meta WHERE name = ?", (name,)).fetchone()
     return msgspec.json.decode(found[0]) if found else None

@@ -19,8 +19,8 @@ _SHOWN_FAILURES = 5
 
 
 def read_status(folder: str | Path) -> dict[str, Any]:
-    folder = Path(folder)
-    with database.connect(folder) as db:
+    folder = Path(folder).expanduser()
+    with database.reading(folder) as db:
         db.execute("BEGIN")  # one snapshot for all the counts
         statuses = database.count_statuses(db)
         [totals] = db.execute(
@@ -53,7 +53,10 @@ def read_status(folder: str | Path) -> dict[str, Any]:
 
 def read_results(folder: str | Path) -> Iterator[dict[str, Any]]:
     """The finished rows, as in results.jsonl but in the order of the input."""
-    return (msgspec.json.decode(line) for line, _ in read_stored(Path(folder), with_trees=False))
+    return (
+        msgspec.json.decode(line)
+        for line, _ in read_stored(Path(folder).expanduser(), with_trees=False)
+    )
 
 
 def read_stored(
@@ -62,7 +65,7 @@ def read_stored(
     """Each finished row's line and packed tree, in the order of the input."""
     query = f"SELECT row, line, {'tree' if with_trees else 'NULL'} FROM results"
     query += " WHERE row >= ? AND row < ? ORDER BY row"
-    with database.connect(folder) as db:
+    with database.reading(folder) as db:
         start = rows.start
         while page := _first_page(db.execute(query, (start, rows.stop))):
             start = page[-1][0] + 1
@@ -81,11 +84,14 @@ def _first_page(cursor: sqlite3.Cursor) -> list[Any]:
 
 
 def unpack(packed: bytes, kind: Any = Any) -> Any:
-    return msgspec.json.decode(zlib.decompress(packed), type=kind)
+    try:
+        return msgspec.json.decode(zlib.decompress(packed), type=kind)
+    except zlib.error as error:
+        raise JobError(f"the run's {layout.DATABASE} is damaged: {error}") from error
 
 
 def read_tree(folder: str | Path, row: int) -> dict[str, Any]:
-    with database.connect(Path(folder)) as db:
+    with database.reading(Path(folder).expanduser()) as db:
         found = db.execute("SELECT tree FROM results WHERE row = ?", (row,)).fetchone()
     if not found or not found[0]:
         raise JobError(f"{folder} has no tree for row {row}")
@@ -102,7 +108,7 @@ def read_traces(folder: str | Path) -> Iterator[dict[str, Any]]:
 def read_undecoded_traces(folder: str | Path) -> Iterator[dict[str, Any]]:
     """With `tokens` left as JSON."""
     query = "SELECT row, line, traces FROM traces JOIN results USING (row) WHERE row > ?"
-    with database.connect(Path(folder)) as db:
+    with database.reading(Path(folder).expanduser()) as db:
         row = -1
         while page := db.execute(f"{query} ORDER BY row LIMIT 1", (row,)).fetchall():
             [(row, line, packed)] = page

@@ -1,7 +1,9 @@
 import gzip
 import json
 import shutil
+import sqlite3
 import subprocess
+from contextlib import closing
 from xml.etree import ElementTree
 
 import pytest
@@ -9,6 +11,7 @@ from pyarrow import parquet
 
 import loomwork
 from loomwork import JobError
+from loomwork.orchestrator.exports import late_columns
 from tests.support.helpers import read_lines, run
 from tests.support.toy_readers import ToyLanguage
 from tests.support.toy_server import EOS, decode, reciting
@@ -113,7 +116,7 @@ async def test_the_prompt_is_the_one_that_the_model_was_given(sample, export):
     }
     assert second["prompt"] == [{"role": "system", "content": "Be y"}, *turns]
     plain = export("sft", style="plain")[0][0]
-    assert plain == {"prompt": "System: Be x\n\nUser: P", "completion": "So c"}
+    assert plain == {"prompt": "System: Be x\n\nUser: P\n\nAssistant:\n", "completion": "So c"}
 
 
 async def test_pairs_are_finished_and_keep_their_margin(sample, export):
@@ -121,7 +124,7 @@ async def test_pairs_are_finished_and_keep_their_margin(sample, export):
     examples, report = export("dpo")
     assert texts(examples, "chosen", "rejected") == [("aaaa", "bb"), ("a", "c")]
     assert (report.left_out, report.lengths) == (
-        {"cut-off": 1, "unpaired": 2},
+        {"cut-off": 1},
         (2.5, 1.5, 0.75, False),
     )
     examples, report = export("dpo", min_margin=0.3)
@@ -152,6 +155,51 @@ async def test_kto_labels_every_finished_response(sample, export):
         expected,
         {True: 2, False: 2},
     )
+
+
+async def test_an_answer_that_lost_the_vote_is_never_the_better_one(toy, export, tmp_path):
+    toy.write = answering("aa=1", "a=1", "aaaa=2", "c=3", "bb=1")
+    search = {"strategy": "best_of_n", "budget": 5, "vote": "majority", "answer_pattern": "=(.)"}
+    await run(toy.job(search=search), ["P"], tmp_path / "run")
+    assert [each["completion"] for each in export("kto")[0] if each["label"]] == ["aa=1", "a=1"]
+    assert texts(export("dpo")[0], "chosen", "rejected") == [("aa=1", "c=3")]
+
+
+async def test_responses_that_were_screened_out_are_counted(toy, export, tmp_path):
+    toy.write = answering(*("a" * i for i in range(1, 9)))
+    search = {"strategy": "best_of_n", "budget": 8, "screen": True}
+    job = toy.job(search=search, scorer={"questions": ["Good?", "Kind?"]})
+    await run(job, ["P"], tmp_path / "run")
+    for format in ("kto", "prm"):
+        report = export(format)[1]
+        assert (report.examples, report.left_out) == (2, {"screened-out": 6})
+        assert "search.screen = false" in report.findings()[0]
+
+
+async def test_scored_responses_to_one_prompt_are_paired(toy, export, tmp_path):
+    rows = [{"prompt": p, "response": r} for p, r in ["Pb", "Pa", "Qa", "Rc", "Rb"]]
+    await run(toy.job(search={"strategy": "score"}), rows, tmp_path / "run")
+    assert texts(export("dpo")[0], "prompt", "chosen", "rejected") == [(*"Pab",), (*"Rcb",)]
+
+
+async def test_what_a_dataset_lacks_is_said(sample, export, tmp_path, monkeypatch):
+    rows = [{"prompt": "P"}, {}, {"prompt": "P", "late": 1}]
+    await sample(["a"], rows, input={"shard": "0/2"})
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    with closing(sqlite3.connect(tmp_path / "copy/run.sqlite")) as db, db:
+        db.execute("UPDATE meta SET json = '9' WHERE name = 'total_rows'")
+    assert export("sft", "run", "copy", row=[0, 1])[1].notes == [
+        "1 run stopped early; resume for the rest",
+        "this has only 1 of 2 shards",
+        "2 folders hold the shard 0/2",
+        "no run has finished --row 1",
+    ]
+    monkeypatch.setattr(late_columns, "_FIRST_BYTES", 10)
+    assert "'late' appears or changes its type" in export("rows")[1].notes[-1]
+    with closing(sqlite3.connect(tmp_path / "copy/run.sqlite")) as db:
+        db.execute("DROP TABLE results")
+    with pytest.raises(JobError, match="cannot read"):
+        export("sft", "copy")
 
 
 @pytest.fixture

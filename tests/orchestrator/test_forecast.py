@@ -62,6 +62,22 @@ async def test_a_run_stays_under_the_bound(toy, tmp_path, sections):
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= found.disk_bytes
 
 
+@pytest.mark.parametrize(
+    ("rows", "template"),
+    [
+        ([{"a": "x", "b": "y" * 300}] * 5 + [{"a": "x" * 300, "b": "y"}] * 50, "{a}{a}{a}{a}{b}"),
+        ([{"a": "x"}] + [{"a": ["x" * 896]}] * 4 + [{"a": "x" * 898}] * 50, "{a}"),
+    ],
+    ids=["a column that is sent more often", "failing rows among the long ones"],
+)
+async def test_rows_of_one_length_may_cost_differently(toy, tmp_path, rows, template):
+    job = toy.job(input={"template": template}, search={"strategy": "best_of_n", "budget": 1})
+    found = await forecast(job, rows)
+    await run(job, rows, tmp_path)
+    spent = loomwork.read_status(tmp_path)["models"]["toy"]
+    assert spent["prompt_tokens"] <= found.spent["toy"].prompt_tokens
+
+
 async def test_the_disk_that_each_row_adds_is_bounded(toy, tmp_path):
     job = toy.job(generator={"step_tokens": 40, "max_tokens": 120})
     rows = [{"prompt": f"P{i}", "notes": "x" * 3000} for i in range(120)]

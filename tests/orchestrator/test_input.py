@@ -15,6 +15,23 @@ async def test_a_bad_file_is_refused_before_any_work(toy, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+async def test_the_rows_before_a_fault_in_a_stream_are_finished(toy, tmp_path):
+    rows = iter(["a", "b", {"prompt": object()}])
+    with pytest.raises(loomwork.JobError, match="row 2 cannot be written"):
+        await asyncio.to_thread(loomwork.run, toy.job(), rows, tmp_path)
+    assert [each["status"] for each in loomwork.read_results(tmp_path)] == ["ok", "ok"]
+
+
+async def test_an_input_that_is_empty_when_read_again_is_no_success(toy):
+    class Once(list):
+        def __iter__(self):
+            while self:
+                yield self.pop()
+
+    with pytest.raises(loomwork.JobError, match="became shorter"):
+        await asyncio.to_thread(loomwork.run, toy.job(), Once("ab"))
+
+
 async def test_a_bad_row_fails_alone_with_its_reason(toy):
     user, assistant = ({"role": role, "content": "x"} for role in ("user", "assistant"))
     bad = {
@@ -47,6 +64,7 @@ async def test_a_prompt_is_used_when_the_conversation_beside_it_has_been_answere
     good, bad = await run(toy.job(), [{"prompt": "P", "messages": messages}, {"prompt": math.nan}])
     assert (good["status"], decode(toy.prompts(judged=False)[1])) == ("ok", "P")
     assert "holds null" in bad["error"]
+    assert (await run(toy.job(), [{"prompt": "P", "Messages": "12"}]))[0]["status"] == "ok"
 
 
 async def test_only_the_template_can_hold_a_control_token(toy):

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
+from tqdm import tqdm
 
 from loomwork import JobError, load_job
 from loomwork.orchestrator.inputs import json_text, open_input
@@ -62,7 +63,10 @@ def read(tmp_path):
         ("a.json", json.dumps(ROWS)),
         ("a.json", json.dumps(ROWS, indent=2, ensure_ascii=False)),
         ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
+        ("a.jsonl", json.dumps(ROWS[0]).replace(', "id', ',\n"id') + "\n" + json.dumps(ROWS[1])),
+        ("a.jsonl", JSONL.replace("}\n", "}\n\ufeff", 1)),
         ("a.csv", CSV),
+        ("a.csv", f"prompt,id\n{CELL},007\n\ufeffprompt,id\nb,\n"),
         ("A.CSV", SEMICOLONS),
         ("a.csv", "sep=;\n" + SEMICOLONS),
         ("a.tsv", f"prompt\tid\n{CELL}\t007\nb\t\n"),
@@ -86,11 +90,23 @@ async def test_lines_of_text_and_a_single_column_keep_their_commas(read):
     assert await read("a.txt", "prompt\n", format="txt") == [{"prompt": "prompt"}]
 
 
+async def test_a_misspelt_column_is_not_left_in_the_prompt_as_text(read):
+    text = "topic,Question Text\na,b"
+    for template in ("{topic}: {Question Txet}", "{Some other name}"):
+        with pytest.raises(JobError, match=r"no column '.*'; the columns are 'topic', 'Question"):
+            await read("a.csv", text, template=template)
+    assert await read("a.csv", text, template='{topic} as {"a": 1}, to {first name}')
+
+
 async def test_unusual_cells_and_keys_pass_through(read):
     text = '{"prompt": "a", "n": NaN, "big": 123456789012345678901234567890}\n{"messages": 1}'
     big = 123456789012345678901234567890
     assert await read("a.jsonl", text) == [{"prompt": "a", "n": None, "big": big}, {"messages": 1}]
     assert await read("a.csv", ",prompt\n0,a\n") == [{"column 1": "0", "prompt": "a"}]
+    assert await read("a.csv", 'prompt\n"a\nprompt|b"') == [{"prompt": "a\nprompt|b"}]
+    assert await read("a.csv", ",column 1,prompt\n0,1,a") == [
+        {"unnamed column 1": "0", "column 1": "1", "prompt": "a"}
+    ]
     assert await read("a.csv", "prompt,Prompt\na,b\n") == [{"prompt": "a", "Prompt": "b"}]
     assert await read("a.tsv", 'prompt\tn\n"a" b\t1', quotes=False) == [
         {"prompt": '"a" b', "n": "1"}
@@ -118,6 +134,17 @@ async def test_unusual_cells_and_keys_pass_through(read):
         ("a.csv", CSV + '"c,1\nd,2\n', "line 5: a quote is out of place"),
         ("a.csv", "Title\ntext;id\na;1\nb;2", "line 2: .*no column 'prompt'.* are 'text', 'id'"),
         ("a.csv", "kind,text\nprompt,a\nanswer,b", "line 2: this looks like the header, but"),
+        (
+            "a.csv",
+            "kind,text\n\nprompt,a\n",
+            "line 3: this looks like the header, but so does line 1",
+        ),
+        ("a.csv", "Prompt,\nnote,\nid,prompt\n1,a", "line 3: .* but so does line 1"),
+        ("a.csv", CSV + "id,prompt\n1,c", "line 5: the header comes again, in another order"),
+        ("a.json", '{"prompt": {"0": "a", "1": "b"}}', "laid out by column"),
+        ("a.txt", "id;prompt\n1;a", "line 1: this looks like JSON or a header"),
+        ("a.txt", '[\n "a"\n]', "line 1: this looks like JSON or a header"),
+        ("a.txt", "a\nb".encode("utf-16-le"), "null character"),
         ("a.csv", "prompt,id,id\na,1,2", "line 1: 2 columns are called 'id'"),
         ("a.csv", "prompt,id\n", "has no rows"),
         ("a.txt", "id\tprompt\n1\ta", "line 1: this looks like JSON or a header"),
@@ -190,6 +217,18 @@ async def test_any_iterable_is_read_no_further_than_its_limit():
         await rows_of({"prompt": "a"})
     with pytest.raises(JobError, match="no column 'prompt'; the columns are 'text'"):
         await rows_of(iter(lambda: {"text": "a"}, None))
+
+
+async def test_what_has_a_length_is_read_twice_only_if_it_can_be():
+    class Indexed:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return dict(enumerate(ROWS))[index]
+
+    assert await rows_of(tqdm(iter(ROWS), total=2, disable=True)) == ROWS
+    assert await rows_of(Indexed()) == ROWS
 
 
 async def test_an_iterator_that_waits_does_not_hold_up_the_loop():

@@ -37,3 +37,8 @@ def test_every_value_comes_back_or_its_json(examples, is_split):
             if not isinstance(expected.get(name), str | None):
                 found[name] = json.loads(found[name])
         assert present(found) == present(expected)
+
+
+def test_an_object_whose_keys_are_data_does_not_become_as_many_columns():
+    lines = "".join(json.dumps({"a": [{str(i): 1}], "b": {"c": i}}) + "\n" for i in range(2000))
+    assert writing.write_parquet(BytesIO(lines.encode()), BytesIO()) == ["a"]

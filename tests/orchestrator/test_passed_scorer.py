@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 from loomwork import JobError
+from loomwork.orchestrator.fingerprint import fingerprint
 from tests.support.helpers import run
 
 
@@ -50,6 +51,8 @@ async def test_a_bad_call_fails_its_row_alone(toy, is_async):
     def plain(prompt, response, row):
         if prompt == "hangs":
             release.wait()
+        if error := {"stops": StopIteration, "cancels": asyncio.CancelledError}.get(prompt):
+            raise error
         return {"text": "1", "fine": 1, "hangs": 1}[prompt]
 
     async def waiting(prompt, response, row):
@@ -57,12 +60,54 @@ async def test_a_bad_call_fails_its_row_alone(toy, is_async):
 
     scorer = {"function": waiting if is_async else plain, "timeout_seconds": 0.5}
     try:
-        records = await run(toy.job(scorer=[scorer]), ["hangs", "raises", "text", "fine"])
+        records = await run(
+            toy.job(scorer=[scorer]), ["hangs", "raises", "text", "stops", "cancels", "fine"]
+        )
     finally:
         release.set()
     reasons = "took longer than timeout_seconds", "raised KeyError", "not a finite number"
+    reasons += "StopIteration", "CancelledError"
     assert all(reason in record["error"] for reason, record in zip(reasons, records, strict=False))
     assert records[-1]["status"] == "ok"
+
+
+SOURCE = """
+import functools, re
+PATTERN, calls = re.compile("a"), 0
+
+def scaled(function):
+    @functools.wraps(function)
+    def wrapper(*arguments):
+        return 2 * function(*arguments)
+    return wrapper
+
+def count_call():
+    global calls
+    calls += 1
+
+class Scorer:
+    BONUS = 3
+
+    @scaled
+    def __call__(self, response):
+        count_call()
+        return self.found(response) + self.BONUS + 0 * calls
+
+    def found(self, response):
+        return len(PATTERN.findall(response)) + 4
+"""
+
+
+@pytest.mark.parametrize("edit", [('"a"', '"b"'), ("2 *", "5 *"), ("= 3", "= 5"), ("+ 4", "+ 5")])
+def test_a_fingerprint_follows_what_a_function_uses_and_not_its_state(edit):
+    def load(source):
+        exec(source, names := {"__name__": "mine"})
+        return names["Scorer"]()
+
+    (used := load(SOURCE))("a")
+    assert (
+        fingerprint(used) == fingerprint(load(SOURCE)) != fingerprint(load(SOURCE.replace(*edit)))
+    )
 
 
 async def test_a_wrong_signature_is_refused_at_the_start(toy):

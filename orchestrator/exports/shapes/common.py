@@ -27,7 +27,10 @@ class Shaping:
         text, messages = response.prompt
         if self._is_conversational:
             return messages or [{"role": "user", "content": text}]
-        return transcript(messages) if len(messages) > 1 else text
+        # A trainer joins the two texts as they are, and here no template parts them.
+        if len(messages) > 1:
+            return f"{transcript(messages)}\n\nAssistant:\n"
+        return f"{text}\n" if messages else text
 
     def completion(self, response: Response) -> object:
         if self._is_conversational:

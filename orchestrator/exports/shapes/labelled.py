@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from loomwork.orchestrator.exports.runs import Response, Row, TreeNode, by_prompt
+from loomwork.orchestrator.exports.runs import Response, Row, TreeNode, by_prompt, by_source
 from loomwork.orchestrator.exports.shapes.common import Example, Shaping
 from loomwork.orchestrator.exports.sieve import Sieve
 
@@ -10,10 +10,11 @@ from loomwork.orchestrator.exports.sieve import Sieve
 def kto(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
     sieve, threshold = shaping.sieve, shaping.options.threshold or 0
     counts = shaping.report.labels = {True: 0, False: 0}
-    for row in rows:
-        for group in by_prompt(sieve.sift(row.leaves())).values():
+    for repeats in by_source(rows):
+        leaves = (each for row in repeats for each in row.leaves())
+        for group in by_prompt(sieve.sift(leaves)).values():
             for response in sieve.without_copies(group):
-                counts[label := response.value >= threshold] += 1
+                counts[label := response.is_good(threshold)] += 1
                 prompt, completion = shaping.prompt(response), shaping.completion(response)
                 yield {"prompt": prompt, "completion": completion, "label": label}
 
@@ -37,24 +38,24 @@ def _by_scores(row: Row, threshold: float, sieve: Sieve) -> tuple[list[Response]
     """A branch that was given up at a bad step is kept too, to show where a response fails."""
     branches, good_nodes = [], set[int]()
     for leaf in row.leaves(with_unfinished=True):
-        steps = leaf.path[1:]
-        scores = [node.score for node in steps if node.score is not None]
-        if len(scores) < len(steps):  # one was screened out
+        if not leaf.has_ended and leaf.value >= threshold:
             continue
-        if leaf.has_ended or leaf.value < threshold:
-            leaf.is_judged_whole = not any(node.truncated for node in steps)
-            if sieve.passes(leaf, may_be_unfinished=not leaf.has_ended):
-                branches.append(leaf)
-                good_nodes.update(
-                    [n.node for n, s in zip(steps, scores, strict=True) if s >= threshold]
-                )
+        steps = leaf.path[1:]
+        scores = {node.node: node.score for node in steps if node.score is not None}
+        leaf.is_judged_whole = not any(node.truncated for node in steps)
+        if leaf.score is not None and len(scores) < len(steps):
+            sieve.taken["unscored-step"] += 1
+        elif sieve.passes(leaf, may_be_unfinished=not leaf.has_ended):
+            branches.append(leaf)
+            if not leaf.is_outvoted:
+                good_nodes.update([node for node, score in scores.items() if score >= threshold])
     return branches, good_nodes
 
 
 def _by_outcomes(row: Row, threshold: float, sieve: Sieve) -> tuple[list[Response], set[int]]:
     """A step is good if any finished response that goes through it is."""
     whole = row.leaves()
-    good = [leaf for leaf in whole if leaf.value >= threshold and not sieve.flaw(leaf)]
+    good = [leaf for leaf in whole if leaf.is_good(threshold) and not sieve.flaw(leaf)]
     return sieve.sift(whole), {node.node for leaf in good for node in leaf.path}
 
 

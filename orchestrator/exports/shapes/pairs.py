@@ -1,12 +1,11 @@
 """Preference pairs, and whether length alone would tell their sides apart."""
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from loomwork.orchestrator.exports.report import Lengths
-from loomwork.orchestrator.exports.runs import Response, Row, by_prompt, unlike
+from loomwork.orchestrator.exports.runs import Response, Row, by_prompt, by_source, unlike
 from loomwork.orchestrator.exports.shapes.common import Example, Shaping
 
 _VALUE = attrgetter("value")
@@ -16,8 +15,8 @@ _BIAS, _BIAS_DEVIATIONS = 0.1, 2
 
 def dpo(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
     count, num_longer, chosen_chars, rejected_chars = 0, 0.0, 0, 0
-    for _, repeats in itertools.groupby(rows, _source):
-        for chosen, rejected in _pairs(list(repeats), shaping):
+    for repeats in by_source(rows):
+        for chosen, rejected in _pairs(repeats, shaping):
             ours, theirs = len(chosen.text), len(rejected.text)
             count, num_longer = count + 1, num_longer + (0.5 if ours == theirs else ours > theirs)
             chosen_chars, rejected_chars = chosen_chars + ours, rejected_chars + theirs
@@ -38,18 +37,21 @@ def _pairs(repeats: list[Row], shaping: Shaping) -> Iterator[tuple[Response, Res
     sieve, margin = shaping.sieve, shaping.options.min_margin or 0
     results = by_prompt(sieve.sift(each for row in repeats for each in row.results()))
     leaves = (each for row in repeats for each in row.leaves())
+    if repeats[0].run.is_vote:  # a response with the winning answer is no worse than another
+        leaves = (each for each in leaves if each.is_outvoted)
     others = by_prompt(each for each in leaves if not sieve.flaw(each))
     for key, group in results.items():
         rivals = unlike(sorted(others.get(key, ()), key=_VALUE, reverse=True))
+        rejected = set[str]()
         for chosen in sieve.without_copies(sorted(group, key=_VALUE, reverse=True)):
-            is_pair = chosen.has_ended and rivals and rivals[-1].text != chosen.text
+            if chosen.text in rejected:
+                continue
+            is_fit = chosen.has_ended and not chosen.is_outvoted
+            is_pair = is_fit and rivals and rivals[-1].text != chosen.text
             if not is_pair or (lead := chosen.value - rivals[-1].value) <= 0:
                 sieve.taken["unpaired"] += 1
             elif lead < margin:
                 sieve.taken["margin"] += 1
             else:
+                rejected.add(rivals[-1].text)
                 yield chosen, rivals.pop()
-
-
-def _source(row: Row) -> object:
-    return row.run, row.record.get("source_row", row.record["row"])

@@ -30,12 +30,12 @@ def sft(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
 
 def trees(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
     for row in rows:
-        if shaping.sieve.sift(row.results()) or not row.record["results"]:
+        if shaping.sieve.passes_any(row.results()):
             tree = row.tree()
             for node in tree["nodes"]:
                 for name in ("scores", "coverage"):  # Parquet has no type for an empty object
                     node[name] = node[name] or None
-            place = {"run": str(row.run.folder), "row": row.record["row"]}
+            place = {"run": row.run.name, "row": row.record["row"]}
             yield place | {"input": row.record["input"]} | tree
 
 

@@ -6,12 +6,23 @@ export function showProblem(message) {
   fill(byId("problem"), message).hidden = !message;
 }
 
+/** An id may have more digits than a number holds. Such a value is only for showing as JSON. */
+function keepDigits(key, value, context) {
+  if (typeof value !== "number") return value;
+  const isRounded = Math.abs(value) > Number.MAX_SAFE_INTEGER && /^-?\d+$/.test(context?.source);
+  return isRounded ? JSON.rawJSON(context.source) : value;
+}
+
+function parse(text) {
+  return JSON.parse(text, /[:,[]-?\d{16}/.test(text) ? keepDigits : undefined); // which is slow
+}
+
 /** Undefined if there was no answer. */
 export async function ask(path, parameters = {}) {
   const given = Object.entries(parameters).filter(([, value]) => value != null && value !== "");
   try {
     const response = await fetch(`api/${path}?${new URLSearchParams(given)}`);
-    if (response.ok) return await response.json();
+    if (response.ok) return parse(await response.text());
     showProblem(await response.text());
   } catch {
     showProblem("The viewer does not answer. This page will catch up when it is back.");
