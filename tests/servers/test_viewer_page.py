@@ -149,7 +149,7 @@ async def test_text_from_rows_and_models_stays_text(toy, tmp_path, visit):
         scorer={"questions": [markup, "__proto__"]},
         search={"budget": 2},
     )
-    await run(job, [markup, {markup: [markup, None]}], tmp_path)
+    await run(job, [markup, {markup: [markup, None], "id": 2**63 + 1}], tmp_path)
     async with visit() as page:
         await expect(page.locator(".response")).to_have_text(rf"{markup}\u202eright\u001b[0m")
         for place in ("#prompt", ".item", ".card.chosen:not(.start)", ".parts", ".rivals"):
@@ -157,6 +157,7 @@ async def test_text_from_rows_and_models_stays_text(toy, tmp_path, visit):
         assert "\u202e" not in await page.content()
         await page.keyboard.press("j")
         await expect(page.locator("#message pre")).to_contain_text(markup)
+        await expect(page.locator("body")).to_contain_text(f'"id": {2**63 + 1}')
         await expect(page.locator("body script, img[src=x]")).to_have_count(0)
 
 
