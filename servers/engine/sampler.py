@@ -169,8 +169,12 @@ def draw(odds: Odds, uniforms: list[float]) -> Tensor:
     # The threshold lies in (0, total], so a token of probability 0 is never the first to reach it.
     totals = odds.probabilities.cumsum(-1)
     shares = torch.tensor([[1 - uniform] for uniform in uniforms], device=totals.device)
-    drawn = torch.searchsorted(totals, shares * totals[:, -1:])
-    drawn.clamp_(max=totals.shape[1] - 1)  # NaN logits must not index out of range
+    if totals.is_cpu:
+        drawn = torch.searchsorted(totals, shares * totals[:, -1:])
+        drawn.clamp_(max=totals.shape[1] - 1)  # NaN logits must not index out of range
+    else:  # summed in parallel, the totals can rise by a rounding where the probability is 0
+        totals.masked_fill_(odds.probabilities == 0, 0)
+        drawn = (totals >= shares * totals.amax(-1, keepdim=True)).max(-1, keepdim=True).indices
     return odds.token_ids.gather(1, drawn)[:, 0]
 
 
