@@ -61,7 +61,7 @@ async def test_from_a_pipe_to_a_pipe(toy, tmp_path):
     export = command("export", tmp_path / "out", "--format", "rows", "--to", "-", "--dedupe")
     code, stdout, stderr = await finish(export)
     assert (code, json.loads(stdout)["id"], json.loads(stdout)["response"]) == (0, "007", "ok")
-    assert "left out 1 duplicates" in stderr
+    assert "left out 1 seen before" in stderr
 
 
 async def test_stdout_carries_events_and_nothing_else(start, tmp_path):
