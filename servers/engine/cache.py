@@ -7,18 +7,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-PAGE_SLOTS = 32
+_PAGE_SLOTS = 32
 
 
 def new_cache(keys_values: Tensor, num_slots: int) -> Tensor:
     """For a layer with such keys and values for one token: key heads, and then value heads."""
     num_heads, size = keys_values.shape
-    return keys_values.new_empty(-(-num_slots // PAGE_SLOTS) * PAGE_SLOTS * num_heads, size)
+    return keys_values.new_empty(-(-num_slots // _PAGE_SLOTS) * _PAGE_SLOTS * num_heads, size)
 
 
 def rows_of(slots: NDArray[np.int64], heads: NDArray[np.int64], num_key_heads: int) -> Any:
     """Within a page, a head's rows lie together, since attention reads a head at a time."""
-    return slots + (slots // PAGE_SLOTS * (2 * num_key_heads - 1) + heads) * PAGE_SLOTS
+    return slots + (slots // _PAGE_SLOTS * (2 * num_key_heads - 1) + heads) * _PAGE_SLOTS
 
 
 def write(cache: Tensor, rows: Tensor, keys_values: Tensor) -> None:

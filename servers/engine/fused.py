@@ -39,29 +39,18 @@ class FusedForward:
         while body.layers:
             self._layers.append(_Layer(body.layers.pop(0), hardware))
         self._head = Linear(head.weight, head.bias, hardware)
-        # Whether a pass never looks at a tensor's values from Python, as these rotations do.
-        self.is_static = self._rotary.rope_type not in ("dynamic", "longrope")
 
     def __call__(self, token_ids: Tensor, positions: Tensor, wanted: Tensor, attend: Attend) -> Any:
-        return self.head(self.body(token_ids, positions, wanted, attend))
-
-    def body(
-        self, token_ids: Tensor, positions: Tensor, wanted: Tensor | None, attend: Attend
-    ) -> Any:
         hidden = self._embed(token_ids)
         cos, sin = self._rotary(hidden.new_empty(0, dtype=torch.float32), positions[None])
         turns = torch.complex(cos, sin)[0, :, None, : cos.shape[-1] // 2].contiguous()
         for number, layer in enumerate(self._layers):
             queries, keys_values = layer.project(hidden, turns)
             attended = attend(number, queries, keys_values, layer.scoring)
-            if layer is self._layers[-1] and wanted is not None:
+            if layer is self._layers[-1]:
                 hidden, attended = hidden[wanted], attended[wanted]
             hidden = layer.finish(hidden, attended)
-        return self._norm(hidden)
-
-    def head(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self._head.forward(hidden)
-        return logits
+        return self._head(self._norm(hidden))
 
 
 class _Norm:
@@ -78,14 +67,6 @@ class _Norm:
         wide = hidden.to(torch.float32, copy=True)
         norms = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).hypot_(self._floor)
         return wide.div_(norms).mul_(self._gains).to(hidden.dtype)
-
-
-def _turn_(heads: Tensor, turns: Tensor, gains: Tensor | None, eps: float) -> None:
-    turned = heads.to(torch.float32, copy=True)
-    if gains is not None:
-        turned = rms_norm(turned, heads.shape[-1:], None, eps).mul_(gains)
-    turned.view(torch.complex64).mul_(turns)
-    heads.copy_(turned)
 
 
 class _Layer:
@@ -119,27 +100,22 @@ class _Layer:
             Linear(each.weight, each.bias, hardware)
             for each in (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
         )
-        self._turn, self._gate_with = _turn_, None
-        if hardware.runs_kernels_on(attention.o_proj.weight.device):
-            from loomwork.servers.engine.cuda.pointwise import gate_, turn_
-
-            self._turn, self._gate_with = turn_, gate_
 
     def project(self, hidden: Tensor, turns: Tensor) -> Any:
         """The queries, and the keys and values."""
         heads = self._qkv(self._first_norm(hidden)).view(hidden.shape[0], -1, self._size)
-        self._turn(heads[:, : self._num_turned], turns, self._head_norm, self._eps)
+        to_turn = heads[:, : self._num_turned]
+        turned = to_turn.to(torch.float32, copy=True)
+        if self._head_norm is not None:
+            turned = rms_norm(turned, [self._size], None, self._eps).mul_(self._head_norm)
+        turned.view(torch.complex64).mul_(turns)
+        to_turn.copy_(turned)
         return heads.tensor_split([self._num_queries], 1)
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Any:
-        """This may overwrite `hidden`."""
-        hidden = self._out.added_to(hidden, attended)
+        hidden = self._out.forward(attended).add_(hidden)
         normed = self._second_norm(hidden)
-        if self._gate_with:
-            gated = self._gate_with(self._gate.forward(normed), self._up.forward(normed))
-        else:
-            gated = self._up.gated(normed, self._gate)
-        return self._down.added_to(hidden, gated)
+        return self._down.forward(self._up.gated(normed, self._gate)).add_(hidden)
 
     def _pair_up(self, rows: Tensor) -> Any:
         """Put side by side the two halves of each head, which the rotation turns together.

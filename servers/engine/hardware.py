@@ -1,17 +1,13 @@
 """The device, and the dtype and batch sizes that suit it."""
 
 from dataclasses import dataclass
-from functools import cache
 
 import torch
-
-from loomwork.clients.log import log
 
 _GIB = 2**30
 _CPU_CACHE_GIB = 2
 _MAX_LANES = 4  # each holds Python's global lock for a tenth of its time
 _GPU_CACHE_SHARE = 0.6  # of what the weights leave free; the rest is for activations
-_MIN_CAPABILITY = (8, 0)  # Ampere, the oldest that Triton supports
 _OUT_OF_MEMORY_SIGNS = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "bad_alloc")
 
 
@@ -24,11 +20,6 @@ class Hardware:
     max_sequences: int  # at most max_step_tokens, so that decoding never waits
     max_bucket_cost: int
     num_lanes: int = 1
-    has_kernels: bool = False  # whether those in `cuda` can run
-
-    def runs_kernels_on(self, device: torch.device) -> bool:
-        """Triton launches on the current device, which is the first."""
-        return self.has_kernels and device.type == self.device.type and not device.index
 
 
 def default_cache_bytes(device: torch.device, num_models: int) -> int:
@@ -47,7 +38,7 @@ def detect() -> Hardware:
     if torch.cuda.is_available():
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
         dtype = torch.bfloat16 if has_bfloat16 else torch.float16
-        return Hardware(torch.device("cuda"), dtype, (), 4096, 512, 2**22, 1, _can_run_kernels())
+        return Hardware(torch.device("cuda"), dtype, (), 4096, 512, 2**22)
     features = torch.cpu.get_capabilities()
     # Emulated bfloat16 is several times slower than float32.
     has_bfloat16 = features.get("avx512_bf16") or features.get("amx_bf16")
@@ -58,21 +49,6 @@ def detect() -> Hardware:
     if packed and not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # as ONEDNN_MAX_CPU_ISA sets
         packed = (torch.float32,)
     return Hardware(torch.device("cpu"), dtypes[0], packed, 2048, 512, 2**16, num_lanes)
-
-
-@cache
-def _can_run_kernels() -> bool:
-    """Triton comes with torch on Linux, but needs a C compiler and Python's headers."""
-    if torch.version.hip or torch.cuda.get_device_capability() < _MIN_CAPABILITY:
-        return False
-    try:
-        from loomwork.servers.engine.cuda.pointwise import gate_
-
-        gate_(*torch.ones(2, 16, device="cuda"))
-    except Exception as error:  # an import, a compiler or the driver
-        log.warning("Triton cannot run, so the GPU is slower than it could be", cause=str(error))
-        return False
-    return True
 
 
 if __name__ == "__main__":  # the GiB free on the GPU, for the launcher

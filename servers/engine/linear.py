@@ -26,12 +26,6 @@ class Linear(nn.Module):
             return _POINTWISE.default(x, self.weight, self.bias, "none", [], "")
         return functional.linear(x, self.weight, self.bias)
 
-    def added_to(self, total: Tensor, x: Tensor) -> Any:
-        """`total + self(x)`. This may overwrite `total`."""
-        if x.is_cuda and self.bias is None:
-            return total.addmm_(x, self.weight.T)
-        return self.forward(x).add_(total)
-
     def gated(self, x: Tensor, gate: "Linear") -> Any:
         """`self(x) * silu(gate(x))`."""
         if self._is_packed:

@@ -7,7 +7,6 @@ and a key on its path falls in exactly one part.
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from loomwork.servers.engine.trie import TrieNode
 
@@ -21,7 +20,8 @@ _MAX_PART_QUERIES = 128
 _KEYS_PER_TOKEN = 1500
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Part:
     queries: range  # indexes into the step's tokens
     slots: list[int]  # of keys at consecutive positions
     first_position: int
@@ -38,17 +38,25 @@ class Layout:
     last_index: dict[TrieNode, int] = field(default_factory=dict)
     parts: list[Part] = field(default_factory=list)
 
+    def add_parts(self, queries: range, slots: list[int], end: int, level: int) -> None:
+        """Cover `queries` against the keys in `slots`, whose positions run up to `end`."""
+        first_position = end - len(slots)
+        for offset in range(0, len(queries), _MAX_PART_QUERIES):
+            block = queries[offset : offset + _MAX_PART_QUERIES]
+            num_visible = max(self.positions[block.start : block.stop]) + 1 - first_position
+            self.parts.append(Part(block, slots[:num_visible], first_position, level))
+
     def parts_within(self, window: int | None) -> list[Part]:
-        """The parts in blocks of queries, each less the keys that none of its queries sees."""
-        blocks = []
-        for queries, slots, first, level in self.parts:
-            for offset in range(0, len(queries), _MAX_PART_QUERIES):
-                block = queries[offset : offset + _MAX_PART_QUERIES]
-                positions = self.positions[block.start : block.stop]
-                start = max(first, min(positions) + 1 - window) if window else first
-                if seen := slots[start - first : max(positions) + 1 - first]:
-                    blocks.append(Part(block, seen, start, level))
-        return blocks
+        """The parts, less the keys that lie before the window of all their queries."""
+        if window is None:
+            return self.parts
+        parts = []
+        for part in self.parts:
+            earliest = min(self.positions[part.queries.start : part.queries.stop]) + 1 - window
+            start = max(earliest, part.first_position)
+            if slots := part.slots[start - part.first_position :]:
+                parts.append(Part(part.queries, slots, start, part.level))
+        return parts
 
 
 def slice_up(spans: dict[TrieNode, range], count: int) -> list[dict[TrieNode, range]]:
@@ -97,17 +105,14 @@ def lay_out(spans: dict[TrieNode, range]) -> Layout:
     for node in order:
         above, level = inherited[node.parent]
         slots, start = above + node.slots, first_below[node]
-        first = node.end - len(slots)
         if span := spans.get(node):
-            layout.parts.append(Part(range(start - len(span), start), slots, first, level))
+            layout.add_parts(range(start - len(span), start), slots, node.end, level)
         if (
             len(children[node]) > 1
             and len(slots) >= _MIN_SHARED_KEYS
             and (spans_below[node] - 1) * len(slots) >= _KEYS_PER_MERGE * queries_below[node]
         ):
-            layout.parts.append(
-                Part(range(start, start + queries_below[node]), slots, first, level)
-            )
+            layout.add_parts(range(start, start + queries_below[node]), slots, node.end, level)
             slots, level = [], level + 1
         inherited[node] = slots, level
     return layout

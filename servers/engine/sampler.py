@@ -59,15 +59,15 @@ def pick_by(
     groups: dict[tuple[Distribution, bool], list[int]] = defaultdict(list)
     for i, position in enumerate(positions):
         groups[position.distribution, position.may_stop].append(i)
-    row_of = _beside(logits, rows)
+    row_of = torch.tensor(rows, device=logits.device)
     normalisers = _log_normalisers(logits)[row_of]
     others = _others(logits, row_of, normalisers, positions)
     token_ids = torch.empty_like(row_of)
     is_one_to_one = len(groups) == 1 and rows == list(range(len(logits)))
     for members in groups.values():
-        alike, places = [positions[i] for i in members], _beside(logits, members)
-        own = logits if is_one_to_one else logits.index_select(0, row_of[places])
-        token_ids[places] = choose(_odds(forbid_(own, alike[0], eos_token_ids), alike), alike)
+        alike = [positions[i] for i in members]
+        own = logits if is_one_to_one else logits.index_select(0, row_of[members])
+        token_ids[members] = choose(_odds(forbid_(own, alike[0], eos_token_ids), alike), alike)
 
     chosen = (logits[row_of, token_ids] - normalisers).tolist()
     drawn = token_ids.tolist()
@@ -91,13 +91,6 @@ def score_prompt(sequence: Sequence, logits: Tensor, start: int) -> None:
         itertools.repeat(False),
         (logits >= own).sum(-1).tolist(),
     )
-
-
-def _beside(
-    other: Tensor, values: list[int] | list[float], dtype: torch.dtype = torch.long
-) -> Tensor:
-    """A plain copy to a GPU would wait for the forward pass, and so delay all that follows."""
-    return torch.tensor(values, dtype=dtype).to(other.device, non_blocking=True)
 
 
 def _log_normalisers(logits: Tensor) -> Tensor:
@@ -137,7 +130,7 @@ def _sample(odds: Odds, sequences: list[Sequence]) -> Tensor:
 def forbid_(logits: Tensor, position: Position, eos_token_ids: list[int]) -> Tensor:
     """Leave only the tokens that may come at `position`. This may overwrite the logits."""
     if not position.may_stop:
-        logits.index_fill_(1, _beside(logits, eos_token_ids), -torch.inf)
+        logits[:, eos_token_ids] = -torch.inf
     if allowed := list(position.distribution.allowed_token_ids):
         logits, unmasked = torch.full_like(logits, -torch.inf), logits
         logits[:, allowed] = unmasked[:, allowed]
@@ -175,13 +168,9 @@ def draw(odds: Odds, uniforms: list[float]) -> Tensor:
         return odds.token_ids[:, 0]
     # The threshold lies in (0, total], so a token of probability 0 is never the first to reach it.
     totals = odds.probabilities.cumsum(-1)
-    shares = _beside(totals, [1 - uniform for uniform in uniforms], torch.float32)[:, None]
-    if totals.is_cpu:
-        drawn = torch.searchsorted(totals, shares * totals[:, -1:])
-        drawn.clamp_(max=totals.shape[1] - 1)  # NaN logits must not index out of range
-    else:  # summed in parallel, the totals can rise by a rounding where the probability is 0
-        totals.masked_fill_(odds.probabilities == 0, 0)
-        drawn = (totals >= shares * totals.amax(-1, keepdim=True)).max(-1, keepdim=True).indices
+    shares = torch.tensor([[1 - uniform] for uniform in uniforms], device=totals.device)
+    drawn = torch.searchsorted(totals, shares * totals[:, -1:])
+    drawn.clamp_(max=totals.shape[1] - 1)  # NaN logits must not index out of range
     return odds.token_ids.gather(1, drawn)[:, 0]
 
 

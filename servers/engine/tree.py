@@ -16,7 +16,7 @@ from loomwork.servers.engine.forward import Forward
 from loomwork.servers.engine.fused import FusedForward
 from loomwork.servers.engine.hardware import Hardware
 from loomwork.servers.engine.lanes import Relay, run_in_lanes
-from loomwork.servers.engine.partition import Layout, lay_out, slice_up
+from loomwork.servers.engine.partition import lay_out, slice_up
 from loomwork.servers.engine.sampler import score_prompt
 from loomwork.servers.engine.sequence import Outcome, Sequence
 from loomwork.servers.engine.trie import TrieNode
@@ -34,8 +34,7 @@ class TreeBackend:
         self._max_bucket_cost = hardware.max_bucket_cost
         # A stock forward pass may keep state, as offloaded and quantised layers do.
         self._num_lanes = hardware.num_lanes if isinstance(forward, FusedForward) else 1
-        samples, window = self._probe()
-        entries = [keys_values for _, keys_values in samples]
+        entries, window = self._probe()
         slot_bytes: Counter[torch.device] = Counter()
         for entry in entries:
             slot_bytes[entry.device] += entry.nbytes
@@ -45,12 +44,6 @@ class TreeBackend:
         except RuntimeError as error:
             gib = self.num_slots * slot_bytes.total() / 2**30
             raise JobError(f"no memory for a cache of {gib:.1f} GiB") from error
-        self._runner = None
-        if all(hardware.runs_kernels_on(each) for each in slot_bytes):
-            from loomwork.servers.engine.cuda.runner import KernelRunner
-
-            self._runner = KernelRunner(forward, self._caches, samples)
-            self._num_lanes = 1
         self._batcher = Batcher(self.num_slots, hardware.max_sequences, window)
         self.max_sequence_tokens = self._batcher.max_sequence_tokens
 
@@ -115,7 +108,12 @@ class TreeBackend:
             row = rows_read.setdefault(index, len(wanted) + len(rows_read))
             kept.append((read, node.position + offset, row))
         wanted += rows_read
-        logits = self._logits(layout, wanted or [0], relay)
+        logits = self._forward(
+            self._tensor(layout.token_ids),
+            self._tensor(layout.positions),
+            self._tensor(wanted or [0]),
+            TreeAttention(layout, self._caches, self._max_bucket_cost, relay),
+        )
         for read, position, row in kept:
             read.logits[position] = logits[row]
         row = len(rows)
@@ -126,28 +124,18 @@ class TreeBackend:
             return {}
         return decide(logits[: len(rows)], {sequence: rows[tip] for sequence, tip in tips.items()})
 
-    def _logits(self, layout: Layout, wanted: list[int], relay: Relay) -> Tensor:
-        if self._runner:
-            return self._runner(layout, wanted)
-        return self._forward(
-            self._tensor(layout.token_ids),
-            self._tensor(layout.positions),
-            self._tensor(wanted),
-            TreeAttention(layout, self._caches, self._max_bucket_cost, relay),
-        )
-
-    def _probe(self) -> tuple[list[tuple[Tensor, Tensor]], int | None]:
-        """One token's queries, and keys and values, in each layer, and how far any looks back."""
-        samples, windows = [], []
+    def _probe(self) -> tuple[list[Tensor], int | None]:
+        """One token's keys and values in each layer, and the furthest that any layer looks back."""
+        entries, windows = [], []
 
         def note(layer: int, queries: Tensor, keys_values: Tensor, how: Scoring) -> Tensor:
-            samples.append((queries[0], keys_values[0]))
+            entries.append(keys_values[0])
             windows.append(how.window or 0)
             return torch.zeros_like(queries).flatten(1)
 
         zero = self._tensor([0])
         self._forward(zero, zero, zero, note)
-        return samples, max(windows) if all(windows) else None
+        return entries, max(windows) if all(windows) else None
 
     def _tensor(self, values: list[int]) -> Tensor:
         return torch.tensor(values, device=self.device)

@@ -39,12 +39,6 @@ def real():
     return load(MODEL, LoadSettings(dtype="float32"), detect())
 
 
-@pytest.fixture
-def without_kernels(monkeypatch):
-    """So that a GPU takes the path of a CPU."""
-    monkeypatch.setattr("loomwork.servers.engine.hardware._can_run_kernels", lambda: False)
-
-
 def engine_for(model, num_slots=2000, **hardware):
     return model_engine(model, replace(detect(), **hardware), lambda _: num_slots * SLOT_BYTES)
 
@@ -86,7 +80,6 @@ def run_out_of_memory():
     torch.empty(2**60, dtype=torch.uint8)
 
 
-@pytest.mark.usefixtures("without_kernels")
 def test_a_step_that_runs_out_of_memory_shrinks_and_goes_on(tmp_path, monkeypatch):
     model, attend, failures = save_tiny(tmp_path, "llama"), TreeAttention.__call__, []
 
@@ -153,7 +146,6 @@ def test_new_requests_do_not_starve_a_running_one_on_the_plain_path(tmp_path):
     assert running.finish_reason == "length"
 
 
-@pytest.mark.usefixtures("without_kernels")
 def test_a_lane_waits_for_the_keys_of_a_slower_one_and_shares_its_failure(tmp_path, monkeypatch):
     model, write, faults = save_tiny(tmp_path, "llama"), attention.write, [run_out_of_memory]
 

@@ -186,9 +186,9 @@ def test_contrastive_decoding_has_a_token_when_the_only_plausible_one_is_held_ba
 )
 def test_no_token_is_computed_twice_and_the_large_model_is_seldom_run(trio, settings, most_passes):
     hosted, passes = trio.load(**settings), []
-    compute = hosted.large.backend._logits
-    hosted.large.backend._logits = lambda layout, *rest: (
-        passes.append(len(layout.token_ids)) or compute(layout, *rest)
+    forward = hosted.large.backend._forward
+    hosted.large.backend._forward = lambda ids, *rest: (
+        passes.append(len(ids)) or forward(ids, *rest)
     )
     if "small" in settings:  # one engine plays both parts, so only passes over drafts are counted
         hosted.write([PROMPTS[0]], max_tokens=30, min_tokens=30)
