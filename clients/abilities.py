@@ -1,12 +1,12 @@
 """What a server has been found able to do."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from loomwork.clients.wire import MAX_CHOICES, MAX_PROMPTS
 
-Dialect: TypeAlias = Literal["vllm", "llama.cpp", "openai", "completions", "chat"]
-Judging: TypeAlias = Literal["exact", "top_logprobs", "votes"]
+type Dialect = Literal["vllm", "llama.cpp", "openai", "completions", "chat"]
+type Judging = Literal["exact", "top_logprobs", "votes"]
 
 # The fields of a `Sampling` that are no part of OpenAI's API, and the values that switch them off.
 EXTENSIONS = {"top_k": 0, "min_tokens": 0, "repetition_penalty": 1.0}

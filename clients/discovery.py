@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast, get_args
+from typing import cast, get_args
 
 from loomwork.clients.abilities import Dialect
 from loomwork.clients.client import Speaker
@@ -18,8 +18,6 @@ from loomwork.clients.requests import Usage
 from loomwork.clients.startup import LACKS, Prober
 from loomwork.clients.vllm import VllmClient
 from loomwork.clients.wire import Quantize, Task
-
-T = TypeVar("T")
 
 _LISTING_TIMEOUT_SECONDS = 10.0
 _ROUTES = {False: "/completions", True: "/chat/completions"}
@@ -132,6 +130,6 @@ class _Discovery:
             faults.append(str(not_served(self._transport.url, card.id, self._listing)))
         raise Refused("; ".join(faults))
 
-    async def _ask(self, send: Callable[[], Awaitable[T]]) -> T:
+    async def _ask[T](self, send: Callable[[], Awaitable[T]]) -> T:
         """For what needs no generation, and so is quick."""
         return await replace(self._prober, timeout_seconds=_LISTING_TIMEOUT_SECONDS).ask(send)

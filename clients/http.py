@@ -6,7 +6,7 @@ import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import aiohttp
@@ -16,8 +16,7 @@ from loomwork.clients.errors import BadReply, JobError, ServerDown
 from loomwork.clients.statuses import failure
 from loomwork.clients.wire import ErrorReply
 
-T = TypeVar("T")
-Body: TypeAlias = msgspec.Struct | dict[str, Any]
+type Body = msgspec.Struct | dict[str, Any]
 
 _MAX_ERROR_CHARS = 400
 _WANTED_OPEN_FILES = 2**16
@@ -72,7 +71,7 @@ class Transport:
         self._secrets = {*access.secrets, password, unquote(password)}
         self._use_key(api_key)
 
-    async def call(self, path: str, body: Body | None, reply_type: type[T]) -> T:
+    async def call[T](self, path: str, body: Body | None, reply_type: type[T]) -> T:
         return self._decode(path, await self.fetch(path, body), reply_type)
 
     async def fetch(self, path: str, body: Body | None = None) -> bytes:
@@ -80,7 +79,7 @@ class Transport:
         async with self._exchange(path, body) as response:
             return await response.read()
 
-    async def events(self, path: str, body: Body, event_type: type[T]) -> AsyncGenerator[T]:
+    async def events[T](self, path: str, body: Body, event_type: type[T]) -> AsyncGenerator[T]:
         """The server-sent events of a streamed reply."""
         async with self._exchange(path, body) as response:
             async for line in response.content:
@@ -145,7 +144,7 @@ class Transport:
         by_proxy = " (through a proxy)" if self._access.proxy else ""
         return ServerDown(f"{url}{by_proxy}: {self._quote(str(error) or type(error).__name__)}")
 
-    def _decode(self, path: str, content: bytes, reply_type: type[T]) -> T:
+    def _decode[T](self, path: str, content: bytes, reply_type: type[T]) -> T:
         try:
             return msgspec.json.decode(content, type=reply_type)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:

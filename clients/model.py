@@ -1,7 +1,7 @@
 """One named model on one or more servers: all that the orchestrator sees of a server."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from typing import TypeAlias, cast
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -33,7 +33,7 @@ from loomwork.clients.wire import Choice, Quantize, Task
 
 UNKNOWN_CONTEXT = 2**31  # so that only the server finds a prompt too long
 
-_Send: TypeAlias = Callable[[Client], Awaitable[object]]
+type _Send = Callable[[Client], Awaitable[object]]
 
 
 class Model:

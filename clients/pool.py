@@ -5,7 +5,6 @@ import itertools
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from loomwork.clients.client import Client
 from loomwork.clients.errors import (
@@ -19,9 +18,7 @@ from loomwork.clients.errors import (
 from loomwork.clients.log import log
 from loomwork.clients.replica import Replica, now
 
-T = TypeVar("T")
-C = TypeVar("C", bound=Client)
-Call = Callable[[C], Awaitable[T]]
+type Call[C, T] = Callable[[C], Awaitable[T]]
 
 # A request is blamed after this many bad replies from a server that answers others well.
 _MAX_STRIKES = 6
@@ -64,7 +61,7 @@ class Unwelcome(Exception):
     """The replica that was named answers others, and keeps failing this request."""
 
 
-class ReplicaPool(Generic[C]):
+class ReplicaPool[C: Client]:
     """One replica always counts as up, so that requests wait out an outage by retrying on it."""
 
     def __init__(self, replicas: Sequence[Replica[C]], patience: Patience) -> None:
@@ -76,7 +73,7 @@ class ReplicaPool(Generic[C]):
         self._failing_since: float | None = None
         self._next_warning = 0.0
 
-    async def call(
+    async def call[T](
         self, send: Call[C, T], pin: Pin | None = None, canary: Call[C, object] | None = None
     ) -> T:
         """Call a replica, or any if none is named, until it answers or patience runs out.
@@ -166,7 +163,7 @@ class ReplicaPool(Generic[C]):
             raise error
         return is_well
 
-    async def _attempt(self, replica: Replica[C], send: Call[C, T], timeout_seconds: float) -> T:
+    async def _attempt[T](self, replica: Replica[C], send: Call[C, T], timeout_seconds: float) -> T:
         start = now()
         async with replica.attempt(timeout_seconds):
             await _verify(replica)
@@ -203,7 +200,7 @@ class ReplicaPool(Generic[C]):
             log.warning("retrying a request", reason=fault)
 
 
-async def _verify(replica: Replica[C]) -> None:
+async def _verify[C: Client](replica: Replica[C]) -> None:
     if replica.is_doubted:
         await replica.client.verify()
         replica.is_doubted = False

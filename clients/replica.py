@@ -4,13 +4,10 @@ import asyncio
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Generic, TypeVar
 
 from loomwork.clients.client import Client
 from loomwork.clients.report import Report
 from loomwork.clients.window import Window
-
-C = TypeVar("C", bound=Client)
 
 # A request to a server that is visibly working waits this many time-outs, in case it was lost.
 _MAX_TIMEOUTS_WHILE_WORKING = 12
@@ -21,7 +18,7 @@ def now() -> float:
     return asyncio.get_running_loop().time()
 
 
-class Replica(Generic[C]):
+class Replica[C: Client]:
     def __init__(self, client: C, max_in_flight: int | None = None) -> None:
         self.client = client
         self.window = Window(max_in_flight)

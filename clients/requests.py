@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import Literal, Self, TypeAlias
+from typing import Literal, Self
 
 from msgspec import Struct
 
-Message: TypeAlias = dict[str, str]
+type Message = dict[str, str]
 
 
 class Dialogue(Struct, frozen=True):
@@ -27,7 +27,7 @@ class Dialogue(Struct, frozen=True):
         return [{"role": role, "content": content} for role, content in self.turns]
 
 
-Prompt: TypeAlias = str | tuple[int, ...] | Dialogue
+type Prompt = str | tuple[int, ...] | Dialogue
 
 # What a decoder writes in place of a character whose last bytes are still to come.
 REPLACEMENT = "\ufffd"
@@ -132,7 +132,7 @@ class ClassLogits(Struct, frozen=True, tag=True):
 
 
 # Each gives the same reading whenever it is asked. Only vLLM's dialect has the last three.
-Query: TypeAlias = Readout | TopTokens | Likelihood | ClassLogits
+type Query = Readout | TopTokens | Likelihood | ClassLogits
 
 
 class Reading(Struct, frozen=True, gc=False):

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from loomwork.clients.errors import (
     BadReply,
@@ -16,8 +15,6 @@ from loomwork.clients.errors import (
     Unreachable,
 )
 from loomwork.clients.log import log
-
-T = TypeVar("T")
 
 # A mistyped URL should fail in seconds, so the start of a run has little patience.
 START_ATTEMPTS = 4
@@ -35,7 +32,7 @@ class Prober:
     timeout_seconds: float
     outage_seconds: float
 
-    async def ask(self, send: Callable[[], Awaitable[T]]) -> T:
+    async def ask[T](self, send: Callable[[], Awaitable[T]]) -> T:
         """A server that is busy is waited for. One that stays unreachable is given up on."""
         for attempts_left in reversed(range(START_ATTEMPTS)):
             try:
@@ -50,7 +47,7 @@ class Prober:
             await asyncio.sleep(_DELAY_SECONDS if attempts_left else 0)
         raise Unreachable(f"cannot use the server: {fault}")
 
-    async def _when_free(self, send: Callable[[], Awaitable[T]]) -> T:
+    async def _when_free[T](self, send: Callable[[], Awaitable[T]]) -> T:
         seconds_left = min(max(self.outage_seconds, _MIN_BUSY_SECONDS), _MAX_BUSY_SECONDS)
         backoff = (min(_DELAY_SECONDS * 2**i, _MAX_DELAY_SECONDS) for i in itertools.count())
         while True:

@@ -3,9 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 @asynccontextmanager
@@ -28,7 +26,7 @@ async def background(work: Coroutine[Any, Any, object]) -> AsyncIterator[asyncio
         task.cancel()
 
 
-async def gather(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def gather[T](work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Results in order. The first failure cancels the rest, which `asyncio.gather` does not."""
     coroutines = list(work)
     if len(coroutines) == 1:

@@ -4,15 +4,12 @@ import itertools
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from loomwork.clients.client import Tokenizing
 from loomwork.clients.errors import JobError, RequestRejected
 from loomwork.clients.pool import ReplicaPool
 from loomwork.clients.requests import Message, Prompt
 from loomwork.clients.tasks import gather
-
-T = TypeVar("T")
 
 # Marks a place where text is tokenized in two pieces. Plain letters survive every tokenizer.
 _CUT = "QxLoomworkCutZq"
@@ -142,5 +139,5 @@ class RemoteTokenizer:
     async def _tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return await self._call(lambda client: client.tokenize(text, add_special_tokens))
 
-    async def _call(self, send: Callable[[Tokenizing], Awaitable[T]]) -> T:
+    async def _call[T](self, send: Callable[[Tokenizing], Awaitable[T]]) -> T:
         return await self._pool.call(send, canary=lambda client: client.tokenize("Hello", False))

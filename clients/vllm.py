@@ -25,7 +25,7 @@ from loomwork.clients.requests import (
     Usage,
 )
 from loomwork.clients.turns import turn
-from loomwork.clients.vllm_replies import C, Completion, Read, Sampled
+from loomwork.clients.vllm_replies import Choice, Completion, Read, Sampled
 
 # Below this vLLM decodes greedily, and then refuses n > 1.
 _MIN_TEMPERATURE = 1e-5
@@ -101,7 +101,7 @@ class VllmClient:
         body = wire.DetokenizeRequest(list(token_ids), self.model)
         return (await self.transport.call("/detokenize", body, wire.Detokenized)).prompt
 
-    async def complete(
+    async def complete[C: Choice](
         self, reply_type: type[Completion[C]], prompts: Sequence[Prompt], n: int, **fields: Any
     ) -> list[C]:
         listed: list[Any] = list(prompts)  # tuples of ids encode as arrays

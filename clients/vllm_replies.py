@@ -4,8 +4,6 @@ Most of a reply is the prompt's ids and a mapping for each token. To build those
 them would take a third of a run's CPU time, so they are skipped or left undecoded.
 """
 
-from typing import Generic, TypeVar
-
 from msgspec import Raw, Struct
 
 from loomwork.clients.wire import FinishReason, Usage
@@ -45,9 +43,6 @@ class Read(Choice):
         return listed.count(b",") + 1 if listed.startswith(b"[") else 0
 
 
-C = TypeVar("C", bound=Choice)
-
-
-class Completion(Struct, Generic[C]):
+class Completion[C: Choice](Struct):
     choices: list[C]
     usage: Usage | None = None

@@ -4,7 +4,7 @@ Requests forbid unknown fields: the local process refuses what it cannot do, whe
 ignore it.
 """
 
-from typing import Annotated, Generic, Literal, TypeGuard, TypeVar
+from typing import Annotated, Literal, TypeGuard
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
@@ -148,10 +148,7 @@ class Usage(Struct):
     total_tokens: int
 
 
-C = TypeVar("C")
-
-
-class Reply(Struct, Generic[C]):
+class Reply[C](Struct):
     """A whole completion or chat completion, or one chunk of a stream."""
 
     model: str

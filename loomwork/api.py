@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequenc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import uvloop
 
@@ -46,7 +46,7 @@ __all__ = [
     "stream",
 ]
 
-JobSource: TypeAlias = Job | Mapping[str, Any] | str | Path
+type JobSource = Job | Mapping[str, Any] | str | Path
 
 _MAX_UNREAD_EVENTS = 1024
 

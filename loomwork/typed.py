@@ -1,6 +1,6 @@
 """The types of the dictionaries that the Python interface gives. `docs/runs.md` describes them."""
 
-from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 
 class Result(TypedDict):
@@ -71,4 +71,4 @@ class ResultEvent(Record):
     event: Literal["result"]
 
 
-Event: TypeAlias = NodeEvent | BestEvent | CompletionEvent | ResultEvent
+Event = NodeEvent | BestEvent | CompletionEvent | ResultEvent

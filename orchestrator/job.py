@@ -1,6 +1,6 @@
 """A job's settings. `docs/jobs.md` leads to what each one means."""
 
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
@@ -17,7 +17,7 @@ from loomwork.orchestrator.settings.sizes import sized
 from loomwork.orchestrator.shards import Shard
 from loomwork.orchestrator.templates import Template
 
-InputFormat: TypeAlias = Literal["jsonl", "json", "csv", "tsv", "txt", "parquet"]
+InputFormat = Literal["jsonl", "json", "csv", "tsv", "txt", "parquet"]
 
 DEFAULT_TEMPLATE = "{prompt}"
 

@@ -3,15 +3,13 @@
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from loomwork.clients.errors import JobError
 from loomwork.orchestrator.job import Job, Writers
 from loomwork.orchestrator.settings.collaborate import without_settings_of
-
-M = TypeVar("M", bound=BaseModel)
 
 
 def load_job(
@@ -25,7 +23,7 @@ def load_writers(source: Path | None, overrides: Iterable[tuple[str, Any]]) -> W
     return _load(Writers, source or {}, list(overrides))
 
 
-def _load(
+def _load[M: BaseModel](
     kind: type[M], source: str | Path | Mapping[str, Any], overrides: list[tuple[str, Any]]
 ) -> M:
     data = _from_mapping(source) if isinstance(source, Mapping) else _read(Path(source))

@@ -1,11 +1,9 @@
 """One row's replies, so that a search which runs again from the top gets them back free."""
 
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
-
-T = TypeVar("T")
 
 
 class Entry(NamedTuple):
@@ -24,7 +22,7 @@ class Journal:
         self._entries = entries
         self._record = record
 
-    async def reply(
+    async def reply[T](
         self, place: bytes, request_hash: bytes, kind: type[T], ask: Callable[[], Awaitable[T]]
     ) -> T:
         if entry := self._entries.pop(place, None):

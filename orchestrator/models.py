@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 from urllib.parse import urlsplit
 
 from loomwork.clients.errors import JobError, NotServed
@@ -19,8 +18,6 @@ from loomwork.orchestrator.scorers.python import PythonScorer, read_function
 from loomwork.orchestrator.settings.models import LoadSettings, ModelSettings
 from loomwork.orchestrator.settings.role import SharingSettings
 
-S = TypeVar("S", bound=ModelSettings)
-
 
 @dataclass(frozen=True)
 class Models:
@@ -29,7 +26,7 @@ class Models:
     roles: dict[Model, ModelSettings]  # each distinct model, with its first role's settings
     pairs: dict[str, Pair | None]  # as `by_role`
 
-    def as_served(self, role: str, settings: S) -> S:
+    def as_served[S: ModelSettings](self, role: str, settings: S) -> S:
         """A role's settings, with what its servers and files have settled."""
         if shares_generator(settings):
             return settings

@@ -4,14 +4,14 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from loomwork.orchestrator.scheduler import Scheduler
 from loomwork.orchestrator.spending import Spending
 
-Event: TypeAlias = dict[str, Any]
+type Event = dict[str, Any]
 # A sink that waits holds back the search that called it.
-EventSink: TypeAlias = Callable[[Event], Awaitable[None]]
+type EventSink = Callable[[Event], Awaitable[None]]
 
 
 @dataclass

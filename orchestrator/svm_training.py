@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -23,7 +23,7 @@ _MAX_TEST_TOKENS = 100_000
 _DECIMALS = 6
 
 # A line for each token: its features, and then 1 if the models disagree.
-_Table: TypeAlias = NDArray[Any]
+type _Table = NDArray[Any]
 
 
 @dataclass(frozen=True)

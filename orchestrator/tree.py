@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from msgspec import Struct
 
-Finish: TypeAlias = Literal["eos", "stop", "length"]
+type Finish = Literal["eos", "stop", "length"]
 
 
 class Step(Struct, frozen=True, array_like=True, gc=False):

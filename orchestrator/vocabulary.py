@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Collection
-from typing import TypeAlias, cast
+from typing import cast
 
 from loomwork.clients.errors import BadReply, JobError, RequestRejected
 from loomwork.clients.model import Model
@@ -14,7 +14,7 @@ from loomwork.clients.vllm import VllmClient
 from loomwork.clients.vllm_top import is_eos
 
 # Tokens that begin at the start of a character: one token, unless a character spans several.
-Run: TypeAlias = tuple[int, ...]
+type Run = tuple[int, ...]
 
 # Goes round each run, so that one call decodes many, and none as the start of a text, where
 # SentencePiece drops a space. Letters are never byte tokens, which a broken character would spoil.

@@ -7,9 +7,9 @@ use_environment() {
   local stamp=$venv/installed-$1
   if ! cmp -s "$root/pyproject.toml" "$stamp"; then
     echo "Setting up $venv with the extras $1" >&2
-    [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
-    # The release of torch that the tests and the documented figures were run on.
-    "$venv/bin/pip" install --quiet torch==2.13.0 >&2
+    # Ray and vLLM have no build for a later Python than that in .python-version.
+    local python=${PYTHON:-$(command -v "python$(<"$root/.python-version")" || echo python3)}
+    [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
     "$venv/bin/pip" install --quiet --editable "$root[$1]" >&2
     cp "$root/pyproject.toml" "$stamp"
   fi

@@ -4,7 +4,7 @@ import hmac
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import msgspec
 from aiohttp import web
@@ -25,10 +25,6 @@ _MAX_BODY_BYTES = 256 * 2**20
 
 class _NamesModel(Protocol):
     model: str | None
-
-
-B = TypeVar("B", bound=_NamesModel)
-S = TypeVar("S", bound=wire.SamplingRequest)
 
 
 def create_app(engines: Mapping[str, Engine], loop: EngineLoop, api_key: str) -> web.Application:
@@ -54,7 +50,7 @@ class _Routes:
         self._registry = CollectorRegistry()
         self._registry.register(EngineCollector(engines))
 
-    async def generate(
+    async def generate[S: wire.SamplingRequest](
         self, body_type: type[S], begin: Callable[[S, Engine], Generation], request: web.Request
     ) -> web.StreamResponse:
         body, engine = await self._read(request, body_type)
@@ -89,7 +85,7 @@ class _Routes:
         await self._loop.complete(engine, sequences)
         return _reply(classify.to_reply(body, engine, sequences))
 
-    async def translate(
+    async def translate[B: _NamesModel](
         self, body_type: type[B], answer: Callable[[B, Engine], object], request: web.Request
     ) -> web.Response:
         return _reply(answer(*await self._read(request, body_type)))
@@ -113,7 +109,9 @@ class _Routes:
     async def metrics(self, _: web.Request) -> web.Response:
         return web.Response(text=generate_latest(self._registry).decode())
 
-    async def _read(self, request: web.Request, body_type: type[B]) -> tuple[B, Engine]:
+    async def _read[B: _NamesModel](
+        self, request: web.Request, body_type: type[B]
+    ) -> tuple[B, Engine]:
         # This also keeps out web pages, which cannot send JSON to another origin unasked.
         if request.content_type != "application/json":
             raise RequestRejected("Content-Type must be application/json")

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 from loomwork.clients.errors import JobError
 
-Format: TypeAlias = Literal["rows", "sft", "dpo", "kto", "prm", "trees", "dot", "traces"]
-Style: TypeAlias = Literal["plain", "conversational"]
-Labels: TypeAlias = Literal["score", "outcomes"]
+Format = Literal["rows", "sft", "dpo", "kto", "prm", "trees", "dot", "traces"]
+Style = Literal["plain", "conversational"]
+Labels = Literal["score", "outcomes"]
 
 FINISHES = ("eos", "stop", "length", "budget")
 FLAWS = ("cut-off", "rejected", "judged-in-part", "empty")

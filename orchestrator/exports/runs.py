@@ -110,8 +110,7 @@ class Response:
 def by_source(rows: Iterable["Row"]) -> Iterator[list["Row"]]:
     """A row's repeats together. In a run that only scored, the neighbours with one prompt."""
     for _, group in itertools.groupby(rows, _source):
-        while some := list(itertools.islice(group, _MAX_GROUP_ROWS)):
-            yield some
+        yield from map(list, itertools.batched(group, _MAX_GROUP_ROWS))
 
 
 def _source(row: "Row") -> object:

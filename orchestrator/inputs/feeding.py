@@ -4,15 +4,13 @@ import asyncio
 import threading
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _ITEMS_PER_TURN = 1024
 _READ_AHEAD = 128
 
 
-async def in_turns(items: Iterable[T]) -> AsyncGenerator[T]:
+async def in_turns[T](items: Iterable[T]) -> AsyncGenerator[T]:
     """For items that come at once, as from a file or a list."""
     for count, item in enumerate(items, 1):
         yield item
@@ -20,7 +18,7 @@ async def in_turns(items: Iterable[T]) -> AsyncGenerator[T]:
             await asyncio.sleep(0)
 
 
-async def from_a_thread(items: Iterable[T]) -> AsyncGenerator[T]:
+async def from_a_thread[T](items: Iterable[T]) -> AsyncGenerator[T]:
     """For items that may keep us waiting. The thread is a daemon, as the next may never come."""
     loop = asyncio.get_running_loop()
     ready: asyncio.Queue[tuple[bool, Any]] = asyncio.Queue()  # whether it is an item, or the end

@@ -15,7 +15,7 @@ from collections.abc import (
 from functools import partial
 from io import IOBase
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from loomwork.clients.errors import JobError
 from loomwork.orchestrator.inputs import arrow, files
@@ -25,8 +25,8 @@ from loomwork.orchestrator.inputs.values import as_json
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.store import layout
 
-Row: TypeAlias = Mapping[str, Any] | str
-RowSource: TypeAlias = str | os.PathLike[str] | Iterable[Row] | AsyncIterable[Row]
+type Row = Mapping[str, Any] | str
+type RowSource = str | os.PathLike[str] | Iterable[Row] | AsyncIterable[Row]
 
 
 class Source:

@@ -5,8 +5,6 @@ trees touch between two uses fits: for each tree, one wave of samples and one of
 A search that never comes back to a prefix, as plain sampling does not, needs none.
 """
 
-from typing import TypeAlias
-
 from loomwork.clients.requests import Prompt, Reading, Sample, estimate_tokens
 
 # Until a search has ended, nothing says how trees grow, so each is given this many times its
@@ -17,7 +15,7 @@ _LEARNING_RATE = 0.2
 _NUM_FIRST_MEASURED = 64
 _MEASURE_ONE_IN = 4
 
-_Family: TypeAlias = type  # of a reply: prompts of different families share no prefix
+type _Family = type  # of a reply: prompts of different families share no prefix
 
 
 class Forecast:

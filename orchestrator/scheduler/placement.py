@@ -12,7 +12,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from loomwork.clients.model import Model
 from loomwork.clients.replica import Replica
@@ -31,7 +31,7 @@ _WORTH_A_MOVE = 2.0
 _MAX_AVOIDED_LANES = 3
 
 _REPLIES = (Reading, list)
-_Heap: TypeAlias = list[tuple[int, int, "Seat"]]
+type _Heap = list[tuple[int, int, Seat]]
 
 
 @dataclass(eq=False, slots=True)

@@ -4,14 +4,14 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from loomwork.clients.requests import Prompt, Query, Reading, Sampling
 from loomwork.orchestrator.hashing import digest
 
 _MAX_REMEMBERED_READINGS = 2**16
 
-Kind: TypeAlias = Sampling | Query
+type Kind = Sampling | Query
 
 
 class Answer:

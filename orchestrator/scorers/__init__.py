@@ -2,14 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from loomwork.clients.errors import JobError, RowError
 from loomwork.clients.requests import Message, Prompt
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.tree import Score
-
-T = TypeVar("T")
 
 _TRIAL_PROMPT = "Write about a morning."
 _TRIAL_RESPONSES = (
@@ -57,7 +55,7 @@ def combine(weights: Sequence[float], scores: Sequence[Score]) -> Score:
     return Score(value, parts, coverage, truncated, sum(s.num_prompt_tokens for s in scores))
 
 
-async def try_out(
+async def try_out[T](
     score: Callable[[Case, Sequence[str]], Awaitable[T]],
     columns: Iterable[str],
     ticket: Ticket,

@@ -3,24 +3,21 @@
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from loomwork.clients.errors import RowError
 from loomwork.clients.requests import Message
-
-T = TypeVar("T")
 
 _MIN_RESPONSE_CHARS = 16
 
 
 @dataclass(frozen=True)
-class Draft(Generic[T]):
+class Draft[T]:
     written: T
     num_tokens: int
     num_chars: int  # roughly: it only guides how much is cut at a time
 
 
-async def cut_to_fit(
+async def cut_to_fit[T](
     write: Callable[[str, str], Awaitable[Draft[T]]], prompt: str, response: str, max_tokens: int
 ) -> tuple[T, bool]:
     """Cut the prompt and then the response, each from the left, and leave some of both."""

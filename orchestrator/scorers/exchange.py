@@ -1,7 +1,7 @@
 """Writes a prompt and a response as token ids, for a model that reads them and is asked nothing."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from loomwork.clients.errors import JobError
 from loomwork.clients.model import Model
@@ -21,8 +21,8 @@ class Tokens(NamedTuple):
 
 
 # Of a prompt and a response, either of which may have been cut.
-_Write: TypeAlias = Callable[[str, str], Awaitable[Draft[Tokens]]]
-Fitted: TypeAlias = list[tuple[Tokens, bool]]  # for each response, and whether it was cut
+type _Write = Callable[[str, str], Awaitable[Draft[Tokens]]]
+type Fitted = list[tuple[Tokens, bool]]  # for each response, and whether it was cut
 
 
 class Exchanges:

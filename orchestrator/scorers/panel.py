@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from loomwork.clients.errors import JobError
 from loomwork.clients.log import log
@@ -13,8 +13,6 @@ from loomwork.orchestrator.scorers import Case, try_out
 from loomwork.orchestrator.scorers.judge_prompt import JudgePrompts
 from loomwork.orchestrator.scorers.judges import Judge, Verdict, choose_method, create_judge
 from loomwork.orchestrator.settings.questions import JudgeSettings
-
-S = TypeVar("S", bound=JudgeSettings)
 
 # Coverage is the share of yes and no in a judge's first token. A willing judge's is near 1.
 _DOUBTFUL_COVERAGE = 0.5
@@ -35,7 +33,9 @@ class Panel(NamedTuple):
         return [(verdicts[i * n : (i + 1) * n], cut) for i, cut in enumerate(cuts)]
 
 
-async def create_panel(settings: S, model: Model, ticket: Ticket) -> tuple[Panel, S]:
+async def create_panel[S: JudgeSettings](
+    settings: S, model: Model, ticket: Ticket
+) -> tuple[Panel, S]:
     """Learn the judge's framing and how to read it, and refuse it if it does not answer."""
     if model.task == "classifier":
         raise JobError(f'{model.name} is a classifier, which answers nothing: set kind = "reward"')

@@ -1,7 +1,7 @@
 """Scores a response with a user's function."""
 
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from loomwork.clients.requests import Prompt
 from loomwork.clients.tasks import gather
@@ -11,7 +11,7 @@ from loomwork.orchestrator.source import Source, read_source
 from loomwork.orchestrator.tree import Score
 
 # Of a prompt, a response and a row. It gives a finite number or raises RowError.
-ScoreFunction: TypeAlias = Callable[[str, str, Mapping[str, Any]], Coroutine[Any, Any, float]]
+type ScoreFunction = Callable[[str, str, Mapping[str, Any]], Coroutine[Any, Any, float]]
 
 
 class Function(NamedTuple):

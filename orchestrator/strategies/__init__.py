@@ -1,7 +1,6 @@
 """A strategy is a plain async function that grows a context's tree and returns its best nodes."""
 
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias
 
 from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.strategies.beam import beam
@@ -15,7 +14,7 @@ from loomwork.orchestrator.strategies.shuttle import shuttle
 from loomwork.orchestrator.strategies.weave import weave
 from loomwork.orchestrator.tree import Node
 
-Strategy: TypeAlias = Callable[[Context], Awaitable[list[Node]]]
+type Strategy = Callable[[Context], Awaitable[list[Node]]]
 
 STRATEGIES: dict[str, Strategy] = {
     "shuttle": shuttle,

@@ -1,11 +1,11 @@
 """The token paths that enumerate has seen and not yet taken, and an account of those it drops."""
 
 import math
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 from loomwork.orchestrator.tree import Node, Step
 
-Limit: TypeAlias = Literal["frontier", "min_probability", "top_k", "budget"]
+type Limit = Literal["frontier", "min_probability", "top_k", "budget"]
 
 
 class Path(NamedTuple):
@@ -29,7 +29,7 @@ class Rest(NamedTuple):
     listed: frozenset[int] = frozenset()
 
 
-Entry: TypeAlias = Path | Rest
+type Entry = Path | Rest
 
 
 class Frontier:

@@ -2,7 +2,7 @@
 
 from collections.abc import Coroutine
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import to_builtins
 
@@ -12,8 +12,6 @@ from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.records import describe_node, to_result
 from loomwork.orchestrator.strategies.results import by_score, commit
 from loomwork.orchestrator.tree import Node, Score
-
-T = TypeVar("T")
 
 
 async def propose(context: Context) -> list[Node]:
@@ -35,7 +33,7 @@ async def propose(context: Context) -> list[Node]:
     return results
 
 
-async def _survivors(work: dict[Node, Coroutine[Any, Any, T]]) -> dict[Node, T]:
+async def _survivors[T](work: dict[Node, Coroutine[Any, Any, T]]) -> dict[Node, T]:
     """A candidate that is too long or is refused does not fail the others."""
 
     async def attempt(candidate: Node) -> T | RowError:

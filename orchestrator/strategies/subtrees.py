@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
-from typing import TypeAlias
 
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.context import Context
@@ -10,7 +9,7 @@ from loomwork.orchestrator.strategies.results import at_target, commit, finalist
 from loomwork.orchestrator.tree import Node
 
 # After each round, the nodes that are still in the running. A round generates once, at its start.
-Rounds: TypeAlias = AsyncGenerator[list[Node]]
+type Rounds = AsyncGenerator[list[Node]]
 
 
 async def in_subtrees(context: Context, search: Callable[[Context, int], Rounds]) -> list[Node]:

@@ -21,8 +21,8 @@ from loomwork.servers.cluster.connection import connected, is_the_programs_own
 from loomwork.servers.cluster.head import Head
 from loomwork.servers.cluster.relay import open_relay
 from loomwork.servers.fleet.gpus import count_gpus, visible_gpus
-from loomwork.servers.fleet.process import Ended
-from loomwork.servers.fleet.site import Door, Factory, P, Slot
+from loomwork.servers.fleet.process import Ended, Process
+from loomwork.servers.fleet.site import Door, Factory, Slot
 
 _MAX_CALLS = 2**16  # at once in an actor; the scheduler is what bounds them
 _LOG_SECONDS = 1.0
@@ -76,7 +76,7 @@ class Cluster:
         self._actor_class = actor_class()
 
     @asynccontextmanager
-    async def place(
+    async def place[P: Process](
         self, slot: Slot, factory: Factory[P], can_wait: bool = False
     ) -> AsyncIterator[P]:
         cpus, gpus = self._server_cpus if slot.is_server else 1, self._gpus[slot.name]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,9 +11,9 @@ from loomwork.clients.errors import JobError
 from loomwork.servers.engine.sequence import Outcome, Sequence
 
 # The bytes of cache that a model may take on a device.
-CacheBudget: TypeAlias = Callable[[torch.device], int]
+type CacheBudget = Callable[[torch.device], int]
 # Finds each sequence's outcome in its row of the logits.
-Decide: TypeAlias = Callable[[Tensor, dict[Sequence, int]], dict[Sequence, Outcome]]
+type Decide = Callable[[Tensor, dict[Sequence, int]], dict[Sequence, Outcome]]
 
 _MIN_SLOTS = 16
 _MAX_SLOTS = 2**22  # bounds the bookkeeping for models with very small keys

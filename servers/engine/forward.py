@@ -1,7 +1,7 @@
 """A stock transformers model's forward pass over one flat row of tokens, with our attention."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +13,9 @@ from loomwork.servers.engine.buckets import Scoring
 ATTENTION_NAME = "loomwork_tree"
 
 # From a layer's number, its queries, and its keys and values, to what the queries attend to.
-Attend: TypeAlias = Callable[[int, Tensor, Tensor, Scoring], Tensor]
+type Attend = Callable[[int, Tensor, Tensor, Scoring], Tensor]
 # From token ids, their positions and the indexes of the wanted ones, to the logits at those.
-Forward: TypeAlias = Callable[[Tensor, Tensor, Tensor, Attend], Tensor]
+type Forward = Callable[[Tensor, Tensor, Tensor, Attend], Tensor]
 
 
 def stock_forward(network: Any, is_classifier: bool) -> Forward:

@@ -7,12 +7,8 @@ one, and for Python in between. A lane takes a slice of the tokens through all l
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
-from typing import TypeVar
 
 import torch
-
-T = TypeVar("T")
-S = TypeVar("S")
 
 
 class Relay:
@@ -34,7 +30,9 @@ class Relay:
                 written.set_exception(error)
 
 
-def run_in_lanes(compute: Callable[[S, Relay], T], slices: Sequence[S], num_layers: int) -> list[T]:
+def run_in_lanes[S, T](
+    compute: Callable[[S, Relay], T], slices: Sequence[S], num_layers: int
+) -> list[T]:
     """A lone slice runs on this thread, with all cores for each operation."""
 
     @torch.inference_mode()

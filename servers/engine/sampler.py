@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -31,9 +31,6 @@ class Position(Protocol):
     def named_token_ids(self) -> tuple[int, ...]: ...
 
 
-P = TypeVar("P", bound=Position)
-
-
 class Odds(NamedTuple):
     """For each row, the tokens that the filters leave, and their probabilities."""
 
@@ -48,7 +45,7 @@ def pick_tokens(
     return pick_by(_sample, logits, rows, sequences, eos_token_ids)
 
 
-def pick_by(
+def pick_by[P: Position](
     choose: Callable[[Odds, list[P]], Tensor],
     logits: Tensor,
     rows: list[int],
@@ -101,7 +98,7 @@ def _log_normalisers(logits: Tensor) -> Tensor:
     return torch.log(sums).sub_(shifts / LOG2_E)[:, 0]
 
 
-def _others(
+def _others[P: Position](
     logits: Tensor, row_of: Tensor, normalisers: Tensor, positions: list[P]
 ) -> list[dict[int, float]]:
     """The log-probabilities that each position wants besides its own token's."""
@@ -137,7 +134,7 @@ def forbid_(logits: Tensor, position: Position, eos_token_ids: list[int]) -> Ten
     return logits
 
 
-def _odds(logits: Tensor, positions: list[P]) -> Odds:
+def _odds[P: Position](logits: Tensor, positions: list[P]) -> Odds:
     """In vLLM's order: penalty, temperature, top-k, top-p."""
     distribution = positions[0].distribution
     if (penalty := distribution.repetition_penalty) != 1:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from loomwork.clients.wire import FinishReason
 from loomwork.servers.engine.text import TextStream
@@ -46,7 +46,7 @@ class Pick:
 
 
 # What a step gives a sequence: a token, a classifier's logits, or the reason why it failed.
-Outcome: TypeAlias = Pick | list[float] | str
+type Outcome = Pick | list[float] | str
 
 
 class Snapshot(NamedTuple):

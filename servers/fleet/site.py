@@ -4,17 +4,14 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from loomwork.servers.fleet.process import Process
 from loomwork.servers.fleet.server import LOOPBACK, Server, reserved_port
 
-P = TypeVar("P", bound=Process)
-P_co = TypeVar("P_co", bound=Process, covariant=True)
 
-
-class Factory(Protocol[P_co]):
-    def __call__(self, env: Mapping[str, str | None], log_file: Path | None) -> P_co: ...
+class Factory[P: Process](Protocol):
+    def __call__(self, env: Mapping[str, str | None], log_file: Path | None) -> P: ...
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ class Door:
 
 
 class Site(Protocol):
-    def place(
+    def place[P: Process](
         self, slot: Slot, factory: Factory[P], can_wait: bool = False
     ) -> AbstractAsyncContextManager[P]:
         """A process that is yet to start, and is stopped with the block.
@@ -64,7 +61,7 @@ class ThisMachine:
         self._devices = devices
 
     @asynccontextmanager
-    async def place(
+    async def place[P: Process](
         self, slot: Slot, factory: Factory[P], can_wait: bool = False
     ) -> AsyncIterator[P]:
         env = dict(slot.env)

@@ -5,17 +5,17 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from loomwork.clients.errors import JobError, RunStopped
 from loomwork.clients.log import log
 from loomwork.clients.tasks import task_group
-from loomwork.servers.fleet.process import Ended
+from loomwork.servers.fleet.process import Ended, Process
 from loomwork.servers.fleet.server import Server, ServerProgram
-from loomwork.servers.fleet.site import Door, Factory, P, Site, Slot
+from loomwork.servers.fleet.site import Door, Factory, Site, Slot
 
 # Runs for good, and sets the event when its process is first ready.
-Keeper: TypeAlias = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
+type Keeper = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
 
 # A process that has worked for this long is forgiven its earlier crashes.
 _STEADY_SECONDS = 600.0
@@ -37,7 +37,7 @@ async def running(keepers: Iterable[Keeper]) -> AsyncIterator[None]:
             task.cancel()
 
 
-async def keep(
+async def keep[P: Process](
     site: Site,
     slot: Slot,
     factory: Factory[P],

@@ -4,13 +4,9 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
 from threading import Thread
-from typing import TypeVar, TypeVarTuple
-
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 
-async def off_loop(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+async def off_loop[*Arguments, T](work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """On a daemon thread: a suspended run can hold its lock for good, and Ctrl-C must not wait."""
     future: Future[T] = Future()
 

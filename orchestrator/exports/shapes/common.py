@@ -1,6 +1,6 @@
 """What every shape works with."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 from loomwork.clients.errors import JobError
 from loomwork.orchestrator.exports.options import Options
@@ -9,7 +9,7 @@ from loomwork.orchestrator.exports.runs import Response, Run
 from loomwork.orchestrator.exports.sieve import Sieve
 from loomwork.orchestrator.prompts import transcript
 
-Example: TypeAlias = dict[str, Any]
+type Example = dict[str, Any]
 
 
 class Shaping:

@@ -6,7 +6,7 @@ large model catches up on unrouted tokens, and a branch goes on from its parent,
 
 import time
 from collections.abc import Generator, Iterator
-from typing import TypeAlias, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ _PROBES_PER_STEP = 32  # a member is timed on this fraction of a full step
 # Each draft holds whole rows of logits, and a CPU that runs out of memory may give no warning.
 _MAX_CPU_LOGITS = 2**24
 
-_Drafts: TypeAlias = dict[Line, list[Draft]]
+type _Drafts = dict[Line, list[Draft]]
 
 
 class PairBackend:

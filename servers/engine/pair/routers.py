@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from loomwork.servers.engine.sampler import top_logprobs
 from loomwork.servers.user_code import load_function, raised, refuse_clashes
 
 # For each row of the small model's logits: whether it is routed, or why there is no telling.
-Router: TypeAlias = Callable[[Tensor], Sequence[bool | str]]
+type Router = Callable[[Tensor], Sequence[bool | str]]
 
 
 def create_router(pair: Pair) -> Router:
