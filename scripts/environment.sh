@@ -2,6 +2,9 @@
 # extras have not been installed from the present pyproject.toml, and puts it first on PATH.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
+# Some mirrors of the Hugging Face hub ask for a timeout of years, which overflows in its client.
+if [ "${HF_HUB_ETAG_TIMEOUT:-0}" -gt 86400 ]; then export HF_HUB_ETAG_TIMEOUT=86400; fi
+
 use_environment() {
   local venv=$root/.venv
   local stamp=$venv/installed-$1

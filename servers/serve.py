@@ -1,6 +1,7 @@
 """Loads models and serves them: the body of `loomwork serve` and of a run's process."""
 
 import asyncio
+import atexit
 import gc
 import importlib.util
 import ipaddress
@@ -76,6 +77,7 @@ def _long_lived() -> Iterator[None]:
     try:
         yield
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaks, in thirty lines
     finally:
         gc.enable()
 

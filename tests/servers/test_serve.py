@@ -143,16 +143,12 @@ async def test_classify_refuses_what_it_cannot_do(transport, body, message):
         await transport.call("/classify", body, Classification)
 
 
-async def test_an_encoder_decoder_judges_a_run_and_cannot_write_one(
-    local_url, keyed_url, monkeypatch
-):
+async def test_an_encoder_decoder_judges_a_run_and_cannot_write_one(keyed_url, monkeypatch):
     monkeypatch.setenv("LOOMWORK_API_KEY", KEY)
     flan = {"model": FLAN, "servers": [keyed_url]}
     job = {
-        "input": {"response_start": "{text}"},
-        "generator": {"servers": [local_url], "max_tokens": 1},
         "scorer": [flan | {"questions": ["Is the response happy?"]}],
-        "search": {"strategy": "best_of_n", "budget": 1},
+        "search": {"strategy": "score", "response": "{text}"},
     }
     texts = ["She laughed with joy, so happy. ", "He wept in grief, so sad. ", "word </s> " * 300]
     records = await run(job, [{"prompt": "Write.", "text": text} for text in texts])
@@ -160,7 +156,7 @@ async def test_an_encoder_decoder_judges_a_run_and_cannot_write_one(
     assert happy["score"] > sad["score"]
     assert long["truncated"]
     with pytest.raises(loomwork.JobError, match="cannot be the generator"):
-        await run(job | {"generator": flan}, [{"prompt": "a", "text": "b"}])
+        await run(job | {"generator": flan, "search": {"strategy": "best_of_n"}}, ["a"])
 
 
 async def test_an_escaped_end_token_leaves_the_real_one_at_the_end(transport):
