@@ -19,7 +19,7 @@ QUESTION = "Is Paris the capital of France? Answer Yes or No."
 COUNTING = "1, 2, 3, 4, 5, 6,"
 JAPANESE = "Say: " + "日本語" * 8
 EOS, YES, NO = 2, 10539, 5230
-# The servers compute in bfloat16, and the reference in float32.
+# The servers may compute in bfloat16, and the reference in float32.
 MAX_ERROR, MEAN_ERROR = 0.5, 0.1
 
 

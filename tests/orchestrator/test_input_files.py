@@ -118,7 +118,7 @@ async def test_unusual_cells_and_keys_pass_through(read):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", JSONL + '\n{"prompt": "c",}', "a.jsonl, line 4: Expecting property name"),
+        ("a.jsonl", JSONL + '\n{"prompt": "c",}', "a.jsonl, line 4: Illegal trailing comma"),
         ("a.jsonl", '{"prompt": "\\ud83d"}', "line 1: half of a surrogate pair"),
         ("a.json", '[\n{"prompt": "a"}\n{"prompt": "b"}]', "line 3: Expecting ',' or"),
         ("a.json", '[{"prompt": "a"}]\n[]', "line 2: More text after the array"),
