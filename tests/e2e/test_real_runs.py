@@ -147,6 +147,7 @@ def test_a_model_that_cannot_be_loaded_is_a_mistake(tmp_path):
     assert "cannot load the model" in done.stderr
 
 
+@pytest.mark.large
 def test_the_readmes_first_example_is_steered(tmp_path):
     readme = (ROOT / "README.md").read_text().replace("\\\n", " ")
     arguments = shlex.split(re.search(r"^scripts/run (.*)", readme, re.MULTILINE)[1])
