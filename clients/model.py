@@ -24,10 +24,12 @@ from loomwork.clients.requests import (
 )
 from loomwork.clients.startup import START_ATTEMPTS
 from loomwork.clients.tasks import gather
+from loomwork.clients.token_logits import TokenLogits
 from loomwork.clients.tokenizer import RemoteTokenizer
 from loomwork.clients.vllm import VllmClient
 from loomwork.clients.vllm_classes import read_class_logits
 from loomwork.clients.vllm_likelihood import read_likelihoods
+from loomwork.clients.vllm_pooling import read_token_logits
 from loomwork.clients.vllm_top import read_top_tokens
 from loomwork.clients.wire import Choice, Quantize, Task
 
@@ -98,6 +100,8 @@ def _read(client: Client, prompts: Sequence[Prompt], query: Query) -> Awaitable[
     assert isinstance(client, VllmClient)  # a job that needs this is refused on other dialects
     if isinstance(query, ClassLogits):
         return read_class_logits(client, prompts, query)
+    if isinstance(query, TokenLogits):
+        return read_token_logits(client, prompts, query)
     if isinstance(query, Likelihood):
         return read_likelihoods(client, prompts, query)
     return read_top_tokens(client, prompts, query)

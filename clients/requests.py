@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from msgspec import Struct
 
-type Message = dict[str, str]
+from loomwork.clients.token_logits import TokenLogits
+
+type Message = dict[str, Any]  # `role` and `content` are text
 
 
 class Dialogue(Struct, frozen=True):
@@ -131,8 +133,8 @@ class ClassLogits(Struct, frozen=True, tag=True):
     add_special_tokens: bool = True
 
 
-# Each gives the same reading whenever it is asked. Only vLLM's dialect has the last three.
-type Query = Readout | TopTokens | Likelihood | ClassLogits
+# Each gives the same reading whenever it is asked. Only vLLM's dialect has the last four.
+type Query = Readout | TopTokens | Likelihood | ClassLogits | TokenLogits
 
 
 class Reading(Struct, frozen=True, gc=False):

@@ -4,7 +4,7 @@ Requests forbid unknown fields: the local process refuses what it cannot do, whe
 ignore it.
 """
 
-from typing import Annotated, Literal, TypeGuard
+from typing import Annotated, Any, Literal, TypeGuard
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
@@ -58,6 +58,10 @@ class PlainText(Struct):
     type: Literal["text"]
 
 
+class StructuredOutputs(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    json: dict[str, Any] | str | None = None
+
+
 class SamplingRequest(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
     """What a completion and a chat completion have in common."""
 
@@ -74,6 +78,7 @@ class SamplingRequest(Struct, forbid_unknown_fields=True, omit_defaults=True, kw
     presence_penalty: Zero | None = None
     logit_bias: Annotated[dict[str, float], Meta(max_length=0)] | None = None
     response_format: PlainText | None = None
+    structured_outputs: StructuredOutputs | None = None
     seed: int | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     skip_special_tokens: bool = True
@@ -193,6 +198,8 @@ class TokenizeRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
     messages: list[Message] | None = None
     add_special_tokens: bool | None = None  # left out: true for a prompt, false for messages
     add_generation_prompt: bool = True
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class Tokenized(Struct):

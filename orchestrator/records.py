@@ -27,6 +27,7 @@ class Result(Struct, omit_defaults=True):
     details: dict[str, Any] | None = None
     collaboration: Collaboration | UnsetType = UNSET
     columns: dict[str, str] | None = None
+    step_scores: tuple[tuple[int, float], ...] = ()
 
 
 class RowRecord(Struct):
@@ -77,6 +78,7 @@ def to_result(node: Node) -> Result:
         node.details,
         count_routes(node.steps),
         [*node.lineage()][-1].columns if node.start else None,
+        score.steps if score else (),
     )
 
 
@@ -98,6 +100,8 @@ def describe_node(node: Node) -> dict[str, Any]:
     }
     if node.step.routing:
         described |= {"routing": node.step.routing, "pieces": list(node.step.pieces)}
+    if score and score.steps:
+        described["step_scores"] = list(map(list, score.steps))
     if node.columns is not None:
         described["columns"] = node.columns
     return described

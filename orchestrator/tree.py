@@ -44,6 +44,8 @@ class Score(Struct, frozen=True, array_like=True, gc=False):
     truncated: bool = False
     num_prompt_tokens: int = 0
     is_partial: bool = False  # it fell behind before all was asked; its value is minus infinity
+    # Of a process reward model: where in the text each step ends, and its log-odds.
+    steps: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -52,7 +52,9 @@ def combine(weights: Sequence[float], scores: Sequence[Score]) -> Score:
             if name in score.coverage:
                 coverage[label] = score.coverage[name]
     truncated = any(score.truncated for score in scores)
-    return Score(value, parts, coverage, truncated, sum(s.num_prompt_tokens for s in scores))
+    num_prompt_tokens = sum(score.num_prompt_tokens for score in scores)
+    steps = next((score.steps for score in scores if score.steps), ())
+    return Score(value, parts, coverage, truncated, num_prompt_tokens, steps=steps)
 
 
 async def try_out[T](

@@ -5,6 +5,7 @@ from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Scorer
 from loomwork.orchestrator.scorers.bayesian import BayesianScorer
 from loomwork.orchestrator.scorers.perplexity import PerplexityScorer
+from loomwork.orchestrator.scorers.process_reward import ProcessRewardScorer
 from loomwork.orchestrator.scorers.questions import QuestionScorer
 from loomwork.orchestrator.scorers.reward import RewardScorer
 from loomwork.orchestrator.settings.scorers import ScorerSettings
@@ -18,7 +19,7 @@ async def create_scorer(
         return models.python_scorers[number], models.python_scorers[number].settings
     role = f"scorer.{number}"
     model = models.by_role[role]
-    scorer: QuestionScorer | BayesianScorer | RewardScorer | PerplexityScorer
+    scorer: QuestionScorer | BayesianScorer | RewardScorer | ProcessRewardScorer | PerplexityScorer
     match settings.kind:
         case "questions":
             scorer = await QuestionScorer.create(settings, model, ticket)
@@ -26,6 +27,8 @@ async def create_scorer(
             scorer = await BayesianScorer.create(settings, model, ticket)
         case "reward":
             scorer = await RewardScorer.create(settings, model, ticket)
+        case "process_reward":
+            scorer = await ProcessRewardScorer.create(settings, model, ticket)
         case "perplexity":
             scorer = await PerplexityScorer.create(settings, model, ticket)
     return scorer, models.as_served(role, scorer.settings)

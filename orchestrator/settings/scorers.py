@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Discriminator, Tag
 
 from loomwork.orchestrator.settings.bayesian import BayesianSettings
 from loomwork.orchestrator.settings.exchange import PerplexitySettings, RewardSettings
+from loomwork.orchestrator.settings.process_reward import ProcessRewardSettings
 from loomwork.orchestrator.settings.python import PythonSettings
 from loomwork.orchestrator.settings.questions import QuestionsSettings
 from loomwork.orchestrator.settings.section import Section
@@ -14,6 +15,7 @@ _KINDS: dict[str, type[Section]] = {
     "questions": QuestionsSettings,
     "bayesian": BayesianSettings,
     "reward": RewardSettings,
+    "process_reward": ProcessRewardSettings,
     "perplexity": PerplexitySettings,
     "python": PythonSettings,
 }
@@ -40,6 +42,7 @@ ScorerSettings = Annotated[
     Annotated[QuestionsSettings, Tag("questions")]
     | Annotated[BayesianSettings, Tag("bayesian")]
     | Annotated[RewardSettings, Tag("reward")]
+    | Annotated[ProcessRewardSettings, Tag("process_reward")]
     | Annotated[PerplexitySettings, Tag("perplexity")]
     | Annotated[PythonSettings, Tag("python")],
     Discriminator(_kind),
