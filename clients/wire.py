@@ -54,8 +54,15 @@ class StreamOptions(Struct, forbid_unknown_fields=True):
     include_usage: bool | None = None
 
 
-class PlainText(Struct):
-    type: Literal["text"]
+class NamedSchema(Struct):
+    """OpenAI's `name`, `description` and `strict` change nothing, as in vLLM."""
+
+    schema: dict[str, Any]
+
+
+class ResponseFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
 
 
 class StructuredOutputs(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -77,7 +84,7 @@ class SamplingRequest(Struct, forbid_unknown_fields=True, omit_defaults=True, kw
     frequency_penalty: Zero | None = None
     presence_penalty: Zero | None = None
     logit_bias: Annotated[dict[str, float], Meta(max_length=0)] | None = None
-    response_format: PlainText | None = None
+    response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     seed: int | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None

@@ -14,6 +14,14 @@ from loomwork.servers.engine.sequence import Sequence, Snapshot
 _MAX_WAIT_SECONDS = 0.5
 
 
+async def wait_for_grammars(sequences: list[Sequence]) -> None:
+    """An engine must never wait for a schema to compile, or meet one that has failed to."""
+    for grammar in {sequence.guide.grammar for sequence in sequences if sequence.guide}:
+        # Other requests share the compilation, so it outlives this one's cancellation.
+        if isinstance(result := await asyncio.shield(asyncio.wrap_future(grammar)), str):
+            raise RequestRejected(result)
+
+
 class _Watcher:
     """Keeps only the latest news of each sequence, so a slow reader costs no memory."""
 
@@ -46,6 +54,7 @@ class EngineLoop:
         self, engine: Engine, sequences: list[Sequence], streams: bool = True
     ) -> AsyncGenerator[dict[Sequence, Snapshot]]:
         """Run the sequences, and yield those that have moved on. Closing it frees their work."""
+        await wait_for_grammars(sequences)
         watcher = _Watcher(engine, streams)
         self._commands.put(partial(self._add, watcher, sequences))
         num_unfinished = len(sequences)

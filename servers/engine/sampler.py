@@ -3,12 +3,14 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from loomwork.servers.engine.exponentials import LOG2_E, exponentiate_
+from loomwork.servers.engine.grammar import Guide
 from loomwork.servers.engine.sequence import Distribution, Pick, Sequence
 
 _FOLDS = 4  # halvings, in each round of `top_k`
@@ -29,6 +31,8 @@ class Position(Protocol):
     def num_top_logprobs(self) -> int: ...
     @property
     def named_token_ids(self) -> tuple[int, ...]: ...
+    @property
+    def guide(self) -> Guide | None: ...
 
 
 class Odds(NamedTuple):
@@ -53,9 +57,9 @@ def pick_by[P: Position](
     eos_token_ids: list[int],
 ) -> list[Pick]:
     """`choose` gives the token ids for positions that have equal distributions."""
-    groups: dict[tuple[Distribution, bool], list[int]] = defaultdict(list)
+    groups: dict[tuple[Distribution, bool, bool], list[int]] = defaultdict(list)
     for i, position in enumerate(positions):
-        groups[position.distribution, position.may_stop].append(i)
+        groups[position.distribution, position.may_stop, position.guide is None].append(i)
     row_of = torch.tensor(rows, device=logits.device)
     normalisers = _log_normalisers(logits)[row_of]
     others = _others(logits, row_of, normalisers, positions)
@@ -64,6 +68,8 @@ def pick_by[P: Position](
     for members in groups.values():
         alike = [positions[i] for i in members]
         own = logits if is_one_to_one else logits.index_select(0, row_of[members])
+        if guides := [position.guide for position in alike if position.guide]:
+            _keep_to_guides_(own, guides, eos_token_ids)
         token_ids[members] = choose(_odds(forbid_(own, alike[0], eos_token_ids), alike), alike)
 
     chosen = (logits[row_of, token_ids] - normalisers).tolist()
@@ -90,8 +96,12 @@ def score_prompt(sequence: Sequence, logits: Tensor, start: int) -> None:
     )
 
 
+def _rows_at_a_time(logits: Tensor) -> int:
+    return -(-_CPU_CHUNK_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+
+
 def _log_normalisers(logits: Tensor) -> Tensor:
-    num_rows = -(-_CPU_CHUNK_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+    num_rows = _rows_at_a_time(logits)
     shifts, sums = logits.new_empty(2, len(logits), 1, dtype=torch.float32)
     for chunk, *results in zip(*(x.split(num_rows) for x in (logits, shifts, sums)), strict=True):
         exponentiate_(chunk.to(torch.float32, copy=True), 1, *results)
@@ -132,6 +142,22 @@ def forbid_(logits: Tensor, position: Position, eos_token_ids: list[int]) -> Ten
         logits, unmasked = torch.full_like(logits, -torch.inf), logits
         logits[:, allowed] = unmasked[:, allowed]
     return logits
+
+
+def _keep_to_guides_(logits: Tensor, guides: list[Guide], eos_token_ids: list[int]) -> None:
+    """The masks reach the device as bits, and each byte there becomes eight biases."""
+    width = logits.shape[1]
+    bits = bytearray().join(guide.allowed(width, eos_token_ids) for guide in guides)
+    masks = torch.frombuffer(bits, dtype=torch.uint8).view(len(guides), -1).to(logits.device)
+    table, num_rows = _biases_by_byte(logits.dtype, logits.device), _rows_at_a_time(logits)
+    for chunk, own in zip(logits.split(num_rows), masks.split(num_rows), strict=True):
+        chunk += table.index_select(0, own.flatten().int()).view(len(chunk), -1)[:, :width]
+
+
+@cache
+def _biases_by_byte(dtype: torch.dtype, device: torch.device) -> Tensor:
+    biases = [[0 if byte >> bit & 1 else -torch.inf for bit in range(8)] for byte in range(256)]
+    return torch.tensor(biases, dtype=dtype, device=device)
 
 
 def _odds[P: Position](logits: Tensor, positions: list[P]) -> Odds:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from loomwork.clients.wire import FinishReason
+from loomwork.servers.engine.grammar import Guide
 from loomwork.servers.engine.text import TextStream
 
 _GREEDY_BELOW = 1e-5
@@ -67,6 +68,7 @@ class Sequence:
     num_top_logprobs: int = 0
     named_token_ids: tuple[int, ...] = ()
     uniform: Callable[[], float] = random.random
+    guide: Guide | None = None
     # With a number, each prompt token but the first gets a pick, with that many others.
     num_top_prompt_logprobs: int | None = None
     prompt_picks: list[Pick] = field(default_factory=list)
@@ -108,11 +110,16 @@ class Sequence:
         if isinstance(outcome, list):
             self.class_logits, self.finish_reason = outcome, "stop"
             return
+        if self.guide and (fault := self.guide.advance(outcome.token_id, outcome.is_eos)):
+            self.error = fault
+            return
         if outcome.is_eos or self.text.push(outcome.token_id, self.may_stop):
             self.finish_reason = "stop"
         elif len(self.picks) + 1 == self.max_tokens:
             self.finish_reason = "length"
         self.picks.append(outcome)
+        if self.guide and self.finish_reason:
+            self.guide.close()
 
     def snapshot(self) -> Snapshot:
         text = self.text.text if self.finish_reason else self.text.settled

@@ -2,16 +2,8 @@
 
 from functools import partial
 
-from loomwork.clients.chat_wire import (
-    ChatChoice,
-    ChatLogprobs,
-    ChatRequest,
-    Said,
-    TokenLogprob,
-    Turn,
-)
+from loomwork.clients.chat_wire import ChatChoice, ChatLogprobs, ChatRequest, Said, TokenLogprob
 from loomwork.clients.errors import RequestRejected
-from loomwork.clients.requests import Message
 from loomwork.servers.engine.core import Engine
 from loomwork.servers.engine.sequence import Pick
 from loomwork.servers.routes.generation import Generation, Piece, floored, to_sequences
@@ -21,7 +13,7 @@ from loomwork.servers.routes.tokens import render, to_prompts
 def begin(request: ChatRequest, engine: Engine) -> Generation:
     if request.top_logprobs and not request.logprobs:
         raise RequestRejected("top_logprobs needs logprobs to be true")
-    text = render([_to_message(turn) for turn in request.messages], engine)
+    text = render(request.messages, engine, True, request.tools, request.chat_template_kwargs)
     sequences = to_sequences(
         request,
         to_prompts(text, False, engine),
@@ -34,13 +26,6 @@ def begin(request: ChatRequest, engine: Engine) -> Generation:
     return Generation(
         request, sequences, partial(_to_choice, request, engine), kind, opens_empty=True
     )
-
-
-def _to_message(turn: Turn) -> Message:
-    content = turn.content
-    text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-    # OpenAI's newer name for the system role, which chat templates do not know.
-    return {"role": "system" if turn.role == "developer" else turn.role, "content": text}
 
 
 def _to_choice(request: ChatRequest, engine: Engine, piece: Piece) -> ChatChoice:

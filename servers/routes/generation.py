@@ -11,6 +11,7 @@ from typing import Any
 from loomwork.clients import wire
 from loomwork.clients.errors import RequestRejected
 from loomwork.servers.engine.core import Engine
+from loomwork.servers.engine.grammar import Grammar, Guide, compile_schema
 from loomwork.servers.engine.sequence import Pick, Sequence, Snapshot
 from loomwork.servers.engine.text import TextStream
 
@@ -94,6 +95,7 @@ def to_sequences(
         raise RequestRejected("min_tokens must not be above max_tokens")
     if len(prompts) * n > wire.MAX_CHOICES:
         raise RequestRejected(f"a request can have {wire.MAX_CHOICES} choices at most")
+    grammar = _grammar(request, engine)
     stop = [request.stop] if isinstance(request.stop, str) else request.stop or []
     tokenizer, seed = engine.tokenizer.backend_tokenizer, request.seed
     return [
@@ -109,10 +111,41 @@ def to_sequences(
             distribution,
             request.min_tokens,
             uniform=random.random if seed is None else random.Random(seed + j).random,
+            guide=Guide(grammar) if grammar else None,
             **wanted,
         )
         for prompt, j in itertools.product(prompts, range(n))
     ]
+
+
+def _grammar(request: wire.SamplingRequest, engine: Engine) -> Grammar | None:
+    if (schema := _schema(request)) is None:
+        return None
+    conflicts = {
+        "a collaborating pair": engine.is_pair,
+        "an encoder-decoder": engine.task != "causal",
+        "min_tokens, since a finished value can only end": request.min_tokens,
+        "allowed_token_ids": getattr(request, "allowed_token_ids", None),
+    }
+    for conflict, is_there in conflicts.items():
+        if is_there:
+            raise RequestRejected(f"a JSON schema cannot be used with {conflict}")
+    return compile_schema(schema, engine.tokenizer)
+
+
+def _schema(request: wire.SamplingRequest) -> dict[str, Any] | str | None:
+    form, outputs = request.response_format, request.structured_outputs
+    if form is None or form.type == "text":
+        if outputs and outputs.json is None:
+            raise RequestRejected("structured_outputs needs json")
+        return outputs.json if outputs else None
+    if outputs:
+        raise RequestRejected("give either response_format or structured_outputs")
+    if form.type == "json_object":
+        return {"type": "object"}
+    if form.json_schema is None:
+        raise RequestRejected("a response_format of type json_schema needs json_schema")
+    return form.json_schema.schema
 
 
 def floored(logprob: float) -> float:

@@ -1,11 +1,12 @@
 """From a request's text or messages to checked token ids, and back."""
 
-from typing import cast
+from typing import Any, cast
 
 from loomwork.clients import wire
 from loomwork.clients.errors import RequestRejected
 from loomwork.clients.requests import Message
 from loomwork.servers.engine.core import Engine
+from loomwork.servers.routes import conversation
 
 _MAX_CHARS_PER_TOKEN = 64
 _MAX_CHARS_TO_COUNT = 2**22  # clients count the tokens of a long text in order to cut it
@@ -13,7 +14,13 @@ _MAX_CHARS_TO_COUNT = 2**22  # clients count the tokens of a long text in order 
 
 def tokenize(request: wire.TokenizeRequest, engine: Engine) -> wire.Tokenized:
     if request.messages:
-        text = render(request.messages, engine, request.add_generation_prompt)
+        text = render(
+            request.messages,
+            engine,
+            request.add_generation_prompt,
+            request.tools,
+            request.chat_template_kwargs,
+        )
         add_special_tokens = False
     elif request.prompt is not None:
         text, add_special_tokens = request.prompt, True
@@ -59,17 +66,14 @@ def check_token_ids(token_ids: list[int], engine: Engine) -> None:
         raise RequestRejected(f"token id {max(token_ids)} is out of the vocabulary")
 
 
-def render(messages: list[Message], engine: Engine, add_generation_prompt: bool = True) -> str:
-    if not engine.tokenizer.chat_template:
-        raise RequestRejected("this model has no chat template")
-    try:
-        return str(
-            engine.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=add_generation_prompt, tokenize=False
-            )
-        )
-    except Exception as error:  # a template is the model's own program, and raises what it likes
-        raise RequestRejected(f"the model does not accept these messages: {error}") from error
+def render(
+    messages: list[Message],
+    engine: Engine,
+    add_generation_prompt: bool = True,
+    tools: list[dict[str, Any]] | None = None,
+    variables: dict[str, Any] | None = None,
+) -> str:
+    return conversation.render(messages, engine.tokenizer, add_generation_prompt, tools, variables)
 
 
 def _encode(

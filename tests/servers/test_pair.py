@@ -8,7 +8,8 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from loomwork.clients.errors import JobError
+from loomwork.clients.errors import JobError, RequestRejected
+from loomwork.clients.wire import ResponseFormat
 from loomwork.servers.engine.pair import decoder
 from loomwork.servers.engine.pair.pace import Cost, Pace
 from tests.support.pairs import EOS, Trio, random_prompts, routing
@@ -340,6 +341,11 @@ def test_output_sizes_that_differ_by_padding_are_cut(trio):
     model.save_pretrained(trio.folder / "padded")
     hosted = trio.load(large="padded", method="contrastive")
     check_greedy(trio, hosted, hosted.write(PROMPTS, max_tokens=8))
+
+
+def test_a_json_schema_is_refused(trio):
+    with pytest.raises(RequestRejected, match="cannot be used with a collaborating pair"):
+        trio.load(method="oracle").start(PROMPTS, response_format=ResponseFormat("json_object"))
 
 
 def test_other_tokenizers_and_models_off_the_trie_are_refused(trio):

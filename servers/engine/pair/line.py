@@ -31,6 +31,7 @@ class Draft:
     trace_top_k: int
     draws: Draws
     named_token_ids: tuple[int, ...] = ()
+    guide: None = None  # a guide cannot go back on a draft
     logits: Tensor = field(init=False)
     odds: Odds = field(init=False)
     pick: Pick = field(init=False)  # the small model's own choice
