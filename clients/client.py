@@ -5,7 +5,16 @@ from typing import Protocol
 
 from loomwork.clients.abilities import Abilities
 from loomwork.clients.http import Transport
-from loomwork.clients.requests import Message, Prompt, Reading, Readout, Sample, Sampling, Usage
+from loomwork.clients.requests import (
+    Framing,
+    Message,
+    Prompt,
+    Reading,
+    Readout,
+    Sample,
+    Sampling,
+    Usage,
+)
 from loomwork.clients.wire import Choice
 
 
@@ -34,7 +43,9 @@ class Speaker(Client, Protocol):
 class Tokenizing(Client, Protocol):
     async def tokenize(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
-    async def tokenize_chat(self, messages: list[Message], is_open: bool = True) -> list[int]:
+    async def tokenize_chat(
+        self, messages: list[Message], is_open: bool, framing: Framing
+    ) -> list[int]:
         """An open conversation ends with the generation prompt."""
 
     async def detokenize(self, token_ids: Sequence[int]) -> str: ...

@@ -14,6 +14,7 @@ from loomwork.clients.http import Transport
 from loomwork.clients.listing import verify_listed
 from loomwork.clients.requests import (
     REPLACEMENT,
+    Framing,
     Message,
     Prompt,
     Reading,
@@ -82,7 +83,7 @@ def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
         "mirostat": 0,
         "seed": -1,
         "stop": sampling.stop,
-    }
+    } | sampling.added_fields(lambda schema: {"json_schema": schema})
 
 
 class LlamaCppClient:
@@ -120,10 +121,17 @@ class LlamaCppClient:
         body = {"model": self.model, "content": text, "add_special": add_special_tokens}
         return (await self.transport.call("/tokenize", body, _Tokens)).tokens
 
-    async def tokenize_chat(self, messages: list[Message], is_open: bool = True) -> list[int]:
+    async def tokenize_chat(
+        self, messages: list[Message], is_open: bool, framing: Framing
+    ) -> list[int]:
         if not self._has_template:
             raise RequestRejected(f"{self.model} has no chat template")
-        body = {"model": self.model, "messages": messages, "add_generation_prompt": is_open}
+        body = {
+            "model": self.model,
+            "messages": messages,
+            "add_generation_prompt": is_open,
+            **framing,
+        }
         text = (await self.transport.call("/apply-template", body, wire.Detokenized)).prompt
         # Some builds leave the template's BOS to the tokenizer, and others write it.
         bare, framed = await gather(self.tokenize(text, add) for add in (False, True))

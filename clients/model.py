@@ -6,6 +6,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from loomwork.clients.abilities import VLLM, Abilities
+from loomwork.clients.chat_template import ChatTemplate
 from loomwork.clients.client import Client, Speaker, Tokenizing
 from loomwork.clients.errors import BadReply, JobError, RequestRejected
 from loomwork.clients.pool import Pin, ReplicaPool
@@ -54,8 +55,10 @@ class Model:
         self.context_tokens = context_tokens
         self.abilities = abilities
         self.tokenizer: RemoteTokenizer | None = None
+        self.template: ChatTemplate | None = None
         if abilities.has_tokenizer:
             self.tokenizer = RemoteTokenizer(cast("ReplicaPool[Tokenizing]", pool))
+            self.template = ChatTemplate(self.tokenizer)
         self.pool = pool
 
     async def sample(
@@ -108,14 +111,14 @@ def _read(client: Client, prompts: Sequence[Prompt], query: Query) -> Awaitable[
 
 
 def _canary(kind: Sampling | Query, like: Prompt) -> _Send:
-    """The smallest request of a kind, by the route that `like` takes."""
+    """The smallest request of a kind, by the route that `like` takes. A schema is a row's own."""
 
     async def send(client: Client) -> object:
         prompt, max_tokens = trivial_request(isinstance(like, Dialogue))
         if not isinstance(kind, Sampling):
             return await _read(client, [prompt], kind)
         return await client.sample(
-            [prompt], replace(kind, n=1, max_tokens=max_tokens, min_tokens=0)
+            [prompt], replace(kind, n=1, max_tokens=max_tokens, min_tokens=0, schema="")
         )
 
     return send

@@ -13,6 +13,11 @@ from loomwork.clients.wire import MAX_STOP_STRINGS
 _UNFINISHED = (None, "abort", "error")
 
 
+def _response_format(schema: Any) -> dict[str, Any]:
+    named = {"name": "response", "schema": schema}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+
 @dataclass
 class Endpoint:
     """It starts with the least that any service takes, and probing adds to that."""
@@ -46,7 +51,7 @@ class Endpoint:
             fields |= {"top_k": -1} if self.lifts_top_k else {}
         if sampling.stop and "stop" in self.fields:
             fields["stop"] = sampling.stop[:MAX_STOP_STRINGS]
-        return fields
+        return fields | sampling.added_fields(_response_format)
 
     def logprob_fields(self, num_top_tokens: int) -> dict[str, Any]:
         if self.is_chat:
@@ -54,7 +59,7 @@ class Endpoint:
         return {"logprobs": num_top_tokens}
 
     def body(self, prompt: Prompt, max_tokens: int, fields: dict[str, Any]) -> dict[str, Any]:
-        text = {"messages": prompt.messages} if isinstance(prompt, Dialogue) else {"prompt": prompt}
+        text = prompt.fields if isinstance(prompt, Dialogue) else {"prompt": prompt}
         return {"model": self.model, **text, self.length_field: max_tokens, **fields}
 
     async def complete(self, prompt: Prompt, max_tokens: int, fields: dict[str, Any]) -> Reply:

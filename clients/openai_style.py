@@ -105,7 +105,7 @@ class OpenAiClient:
 
 
 def _to_sample(choice: Choice, counted: int | None, max_tokens: int, had_stop: bool) -> Sample:
-    text, listed = choice.content, choice.token_logprobs
+    text, listed = choice.whole_text, choice.token_logprobs
     ended_by = choice.stop_reason if choice.matched_stop is None else choice.matched_stop
     finish: Literal["eos", "stop", "length", "refused"]
     if choice.is_refused:
@@ -119,5 +119,9 @@ def _to_sample(choice: Choice, counted: int | None, max_tokens: int, had_stop: b
     if finish == "length":
         num_tokens = counted or max_tokens
     else:
-        num_tokens = counted or len(listed) or min(estimate_tokens(text), max_tokens)
-    return Sample(text, [], wire.all_or_none(listed), finish, num_tokens=num_tokens)
+        num_tokens = (
+            counted or len(listed) or min(estimate_tokens(choice.thinking + text), max_tokens)
+        )
+    return Sample(
+        text, [], wire.all_or_none(listed), finish, num_tokens=num_tokens, thinking=choice.thinking
+    )

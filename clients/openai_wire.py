@@ -1,7 +1,11 @@
 """Replies of OpenAI-style completions and chat APIs, with room for how services differ."""
 
+from contextlib import suppress
+from typing import Any
+
 from msgspec import Struct
 
+from loomwork.clients.tool_calls import to_call, write_calls
 from loomwork.clients.wire import is_logprob
 
 _SAME_LOGPROB = 0.1
@@ -24,6 +28,10 @@ class Logprobs(Struct):
 class Said(Struct):
     content: str | None = None
     refusal: str | None = None
+    # A thought, under DeepSeek's and SGLang's name and under vLLM's and OpenRouter's.
+    reasoning_content: str | None = None
+    reasoning: Any = None
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 class Choice(Struct):
@@ -40,6 +48,20 @@ class Choice(Struct):
     def content(self) -> str:
         said = self.message or self.delta
         return (said.content if said else self.text) or ""
+
+    @property
+    def thinking(self) -> str:
+        said = self.message or Said()
+        return said.reasoning_content or (said.reasoning if isinstance(said.reasoning, str) else "")
+
+    @property
+    def whole_text(self) -> str:
+        """With any tool calls written out. One that is malformed is kept as it came."""
+        if not (calls := self.message and self.message.tool_calls):
+            return self.content
+        with suppress(ValueError):
+            calls = list(map(to_call, calls))
+        return write_calls(self.content, ({"function": each.get("function")} for each in calls))
 
     @property
     def is_refused(self) -> bool:

@@ -1,32 +1,45 @@
 """What the orchestrator asks of a model and what it gets back, in no server's dialect."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
+from types import MappingProxyType
 from typing import Any, Literal, Self
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from loomwork.clients.token_logits import TokenLogits
+from loomwork.clients.tool_calls import for_server
 
 type Message = dict[str, Any]  # `role` and `content` are text
+
+
+# What a chat template takes besides the messages: `tools` and `chat_template_kwargs`.
+type Framing = Mapping[str, Any]
+NO_FRAMING: Framing = MappingProxyType({})
 
 
 class Dialogue(Struct, frozen=True):
     """Messages for a server that applies the chat template itself."""
 
     turns: tuple[tuple[str, str], ...]  # each a role and what it says
+    whole: bytes = b""  # the request's fields as JSON, if the turns are not all
 
     @classmethod
-    def of(cls, messages: Iterable[Message]) -> Self:
-        return cls(tuple((message["role"], message["content"]) for message in messages))
+    def of(cls, messages: Sequence[Message], framing: Framing = NO_FRAMING) -> Self:
+        turns = tuple((message["role"], message["content"]) for message in messages)
+        if not framing and all(len(message) == 2 for message in messages):
+            return cls(turns)
+        return cls(turns, json.encode({"messages": for_server(messages), **framing}))
 
     @classmethod
-    def asking(cls, text: str) -> Self:
-        return cls((("user", text),))
+    def asking(cls, text: str, framing: Framing = NO_FRAMING) -> Self:
+        return cls.of([{"role": "user", "content": text}], framing)
 
     @property
-    def messages(self) -> list[Message]:
-        return [{"role": role, "content": content} for role, content in self.turns]
+    def fields(self) -> dict[str, Any]:
+        if self.whole:
+            return json.decode(self.whole, type=dict[str, Any])
+        return {"messages": [{"role": role, "content": content} for role, content in self.turns]}
 
 
 type Prompt = str | tuple[int, ...] | Dialogue
@@ -43,6 +56,8 @@ def estimate_tokens(prompt: Prompt) -> int:
         return len(prompt)
     if isinstance(prompt, str):
         return len(prompt) // _CHARS_PER_TOKEN + 1
+    if prompt.whole:
+        return len(prompt.whole) // _CHARS_PER_TOKEN
     return sum(estimate_tokens(content) for _, content in prompt.turns)
 
 
@@ -76,6 +91,14 @@ class Sampling(Struct, frozen=True):
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
     trace_top_k: int = 0  # of each model of a pair, at each token
+    # JSON texts, since a sampling is hashed: a schema for the whole sample, and fields to add.
+    schema: str = ""
+    extra_body: str = ""
+
+    def added_fields(self, carrying: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """`carrying` gives the fields in which a dialect sends a schema."""
+        fields = carrying(json.decode(self.schema)) if self.schema else {}
+        return fields | json.decode(self.extra_body or "{}", type=dict[str, Any])
 
 
 class Sample(Struct, frozen=True, gc=False):
@@ -97,6 +120,7 @@ class Sample(Struct, frozen=True, gc=False):
     routing: str = ""
     trace: tuple[bytes, ...] = ()
     pieces: tuple[str, ...] = ()
+    thinking: str = ""  # where a chat API gives it apart from the text
 
     @property
     def size(self) -> int:

@@ -3,29 +3,22 @@
 import itertools
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from typing import Any
+
+from msgspec import json
 
 from loomwork.clients.client import Tokenizing
-from loomwork.clients.errors import JobError, RequestRejected
 from loomwork.clients.pool import ReplicaPool
-from loomwork.clients.requests import Message, Prompt
+from loomwork.clients.requests import NO_FRAMING, Framing, Message, Prompt
 from loomwork.clients.tasks import gather
+from loomwork.clients.tool_calls import for_server
 
 # Marks a place where text is tokenized in two pieces. Plain letters survive every tokenizer.
 _CUT = "QxLoomworkCutZq"
-_CONTENT = "QxLoomworkContentZq"
 # The shapes of control tokens: <|im_end|>, </s>, <start_of_turn>, [INST].
 _CONTROL_SHAPE = re.compile(r"<[^<>\s]{1,64}>|\[[A-Z_/]{2,32}\]")
 _MAX_REMEMBERED_SHAPES = 10_000
 _MAX_LETTERS_IN_EVERY_CASE = 4
-
-
-@dataclass(frozen=True)
-class ChatFrame:
-    """What a chat template puts round one user message, up to the start of the reply."""
-
-    before: str
-    after: str
 
 
 class RemoteTokenizer:
@@ -42,10 +35,18 @@ class RemoteTokenizer:
                 text = text.replace(shape, shape[0] + _CUT + shape[1:])
         return text
 
+    async def escape_json(self, value: Any) -> Any:
+        """Every text in it, keys too."""
+        if isinstance(value, str):
+            return await self.escape(value)
+        if isinstance(value, dict):
+            return {await self.escape(k): await self.escape_json(v) for k, v in value.items()}
+        return (
+            [await self.escape_json(each) for each in value] if isinstance(value, list) else value
+        )
+
     async def escape_messages(self, messages: list[Message]) -> list[Message]:
-        return [
-            {key: await self.escape(text) for key, text in message.items()} for message in messages
-        ]
+        return [await self.escape_json(message) for message in messages]
 
     async def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         first, *rest = text.split(_CUT)
@@ -63,9 +64,12 @@ class RemoteTokenizer:
         lead, token_ids = self._new_line, await self.encode("\n" + text)
         return token_ids[len(lead) :] if token_ids[: len(lead)] == lead else await self.encode(text)
 
-    async def encode_chat(self, messages: list[Message], is_open: bool = True) -> list[int]:
-        token_ids = await self._call(lambda client: client.tokenize_chat(messages, is_open))
-        if any(_CUT in text for message in messages for text in message.values()):
+    async def encode_chat(
+        self, messages: list[Message], is_open: bool = True, framing: Framing = NO_FRAMING
+    ) -> list[int]:
+        sent = for_server(messages)
+        token_ids = await self._call(lambda client: client.tokenize_chat(sent, is_open, framing))
+        if _CUT.encode() in json.encode([sent, dict(framing)]):
             return await self.encode(await self.decode(token_ids))
         return token_ids
 
@@ -87,19 +91,6 @@ class RemoteTokenizer:
                     break
                 count += 1
         return count
-
-    async def chat_frame(self) -> ChatFrame | None:
-        """None if the model has no chat template."""
-        try:
-            token_ids = await self.encode_chat([{"role": "user", "content": _CONTENT}])
-        except RequestRejected as error:
-            if "chat template" in str(error):
-                return None
-            raise
-        before, found, after = (await self.decode(token_ids)).partition(_CONTENT)
-        if not found:
-            raise JobError("the model's chat template drops the user's message; set chat = false")
-        return ChatFrame(before, after)
 
     async def word_ids(self, word: str) -> set[int]:
         """The tokens that are the whole of `word`, in any case, with or without a leading space."""

@@ -9,6 +9,8 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, nullcontext
 from typing import Any, Literal
 
+from msgspec import Struct, to_builtins
+
 from loomwork.clients import wire
 from loomwork.clients.abilities import VLLM
 from loomwork.clients.errors import BadReply
@@ -16,6 +18,7 @@ from loomwork.clients.http import Transport
 from loomwork.clients.listing import verify_listed
 from loomwork.clients.requests import (
     REPLACEMENT,
+    Framing,
     Message,
     Prompt,
     Reading,
@@ -47,6 +50,14 @@ def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
     }
 
 
+def _added_fields(sampling: Sampling) -> dict[str, Any]:
+    return sampling.added_fields(lambda schema: {"structured_outputs": {"json": schema}})
+
+
+def _with(body: wire.CompletionRequest, added: dict[str, Any] | None) -> Struct | dict[str, Any]:
+    return to_builtins(body) | added if added else body
+
+
 class VllmClient:
     def __init__(self, transport: Transport, model: str) -> None:
         self.transport = transport
@@ -61,7 +72,8 @@ class VllmClient:
         """`sampling.n` samples for each prompt. Only the first four stop strings are sent."""
         n = sampling.n if sampling.temperature >= _MIN_TEMPERATURE else 1
         fields = _sampling_fields(sampling) | {"trace_top_k": sampling.trace_top_k}
-        choices = await self.complete(Completion[Sampled], prompts, n=n, **fields)
+        added = _added_fields(sampling)
+        choices = await self.complete(Completion[Sampled], prompts, n=n, added=added, **fields)
         samples = [self._to_sample(choice, sampling) for choice in choices]
         return [samples[i : i + n] * (sampling.n // n) for i in range(0, len(samples), n)]
 
@@ -69,7 +81,9 @@ class VllmClient:
         listed: Any = prompt
         fields = _sampling_fields(sampling)
         body = wire.CompletionRequest(listed, model=self.model, stream=True, **fields)
-        events = self.transport.events("/v1/completions", body, wire.Completion)
+        events = self.transport.events(
+            "/v1/completions", _with(body, _added_fields(sampling)), wire.Completion
+        )
         async with aclosing(events):
             async for chunk in events:
                 for choice in chunk.choices:
@@ -93,8 +107,12 @@ class VllmClient:
         body = wire.TokenizeRequest(self.model, text, add_special_tokens=add_special_tokens)
         return (await self.transport.call("/tokenize", body, wire.Tokenized)).tokens
 
-    async def tokenize_chat(self, messages: list[Message], is_open: bool = True) -> list[int]:
-        body = wire.TokenizeRequest(self.model, messages=messages, add_generation_prompt=is_open)
+    async def tokenize_chat(
+        self, messages: list[Message], is_open: bool, framing: Framing
+    ) -> list[int]:
+        body = wire.TokenizeRequest(
+            self.model, messages=messages, add_generation_prompt=is_open, **framing
+        )
         return (await self.transport.call("/tokenize", body, wire.Tokenized)).tokens
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -102,14 +120,19 @@ class VllmClient:
         return (await self.transport.call("/detokenize", body, wire.Detokenized)).prompt
 
     async def complete[C: Choice](
-        self, reply_type: type[Completion[C]], prompts: Sequence[Prompt], n: int, **fields: Any
+        self,
+        reply_type: type[Completion[C]],
+        prompts: Sequence[Prompt],
+        n: int,
+        added: dict[str, Any] | None = None,
+        **fields: Any,
     ) -> list[C]:
         listed: list[Any] = list(prompts)  # tuples of ids encode as arrays
         fields = {"logprobs": 0, "return_token_ids": True} | fields
         body = wire.CompletionRequest(listed, model=self.model, n=n, **fields)
         kind = "named" if body.logprob_token_ids else "top-k" if body.logprobs else None
         async with turn(self.transport.url, kind) if kind else nullcontext():
-            reply = await self.transport.call("/v1/completions", body, reply_type)
+            reply = await self.transport.call("/v1/completions", _with(body, added), reply_type)
         if reply.usage:
             self.usage.prompt_tokens += reply.usage.prompt_tokens
             self.usage.generated_tokens += reply.usage.completion_tokens

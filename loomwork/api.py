@@ -14,7 +14,7 @@ from loomwork.clients.tasks import gather
 from loomwork.orchestrator import store
 from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.exports.exporting import export_runs
-from loomwork.orchestrator.exports.options import Format, Labels, Options, Style
+from loomwork.orchestrator.exports.options import Format, Labels, Options, Style, Thinking
 from loomwork.orchestrator.exports.report import Report
 from loomwork.orchestrator.inputs import RowSource, open_input
 from loomwork.orchestrator.job import Job
@@ -121,12 +121,14 @@ def export(
     min_margin: float | None = None,
     threshold: float | None = None,
     labels: Labels | None = None,
+    thinking: Thinking | None = None,
 ) -> Report:
     """As `loomwork export`. The report has the counts that the command prints."""
     listed = [folders] if isinstance(folders, str | Path) else folders
     *paths, file = (Path(each).expanduser() for each in (*listed, to))
     filters = min_score, finish, keep, dedupe, list(row)
-    return export_runs(paths, file, Options(format, style, *filters, min_margin, threshold, labels))
+    options = Options(format, style, *filters, min_margin, threshold, labels, thinking)
+    return export_runs(paths, file, options)
 
 
 async def execute(

@@ -15,7 +15,15 @@ from typer import Argument, Option
 
 from loomwork.clients.errors import JobError, RunStopped
 from loomwork.clients.text import counted, printable
-from loomwork.orchestrator.exports.options import FINISHES, FLAWS, Format, Labels, Options, Style
+from loomwork.orchestrator.exports.options import (
+    FINISHES,
+    FLAWS,
+    Format,
+    Labels,
+    Options,
+    Style,
+    Thinking,
+)
 
 _EXIT_MISTAKE = 2
 
@@ -62,8 +70,8 @@ def run(
         str | None,
         Option(
             metavar="NAME",
-            help="shuttle (the default), weave, beam, particle, mcts, best_of_n, enumerate, "
-            "propose, score, or your own as FILE.py:NAME.",
+            help="shuttle (the default), weave, beam, particle, mcts, rollouts, best_of_n, "
+            "enumerate, propose, score, or your own as FILE.py:NAME.",
         ),
     ] = None,
     limit: Annotated[int | None, Option(metavar="N", min=1, help="Only the first N rows.")] = None,
@@ -149,7 +157,10 @@ def export(
         float | None, Option(metavar="X", help="kto, prm: the least score that is labelled true.")
     ] = None,
     labels: Annotated[
-        Labels | None, Option(help="prm: by a step's own score (the default), or those below it.")
+        Labels | None, Option(help="prm: by a step's own score, or by the responses through it.")
+    ] = None,
+    thinking: Annotated[
+        Thinking | None, Option(help="A reasoning model's thought is kept by default.")
     ] = None,
 ) -> None:
     """Write what runs have finished so far to a file, with a dataset card beside it."""
@@ -157,7 +168,7 @@ def export(
 
     filters = min_score, finish or (), keep or (), dedupe, row or ()
     report = export_runs(
-        folders, to, Options(format, style, *filters, min_margin, threshold, labels)
+        folders, to, Options(format, style, *filters, min_margin, threshold, labels, thinking)
     )
     written = counted(report.examples, "trace" if format == "traces" else "example")
     source = "" if format == "traces" else f" from {counted(report.rows, 'row')}"

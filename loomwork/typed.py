@@ -13,6 +13,11 @@ class Result(TypedDict):
     details: NotRequired[dict[str, Any]]
     collaboration: NotRequired[dict[str, int]]
     columns: NotRequired[dict[str, str]]
+    step_scores: NotRequired[list[list[float]]]
+    thinking: NotRequired[str]
+    answer: NotRequired[str]
+    rejected_by: NotRequired[str]
+    searched: NotRequired[float]
 
 
 class Record(TypedDict):
@@ -46,6 +51,8 @@ class NodeEvent(TypedDict):
     details: dict[str, Any] | None
     routing: NotRequired[str]
     pieces: NotRequired[list[str]]
+    rejected_by: NotRequired[str]
+    step_scores: NotRequired[list[list[float]]]
     columns: NotRequired[dict[str, str]]
 
 

@@ -37,8 +37,8 @@ async def reach(
 
 async def resolve_chat(model: Model, chat: Chat, setting: str) -> bool:
     """Whether the model's chat template is to be used."""
-    if model.tokenizer:
-        has_chat = bool(chat and await model.tokenizer.chat_frame())
+    if model.template:
+        has_chat = bool(chat and await model.template.frame())
     else:
         has_chat = model.abilities.dialogue is not None
     if chat is True and not has_chat:

@@ -11,12 +11,13 @@ from loomwork.clients.errors import RowError
 from loomwork.clients.requests import Usage
 from loomwork.orchestrator import hashing, records
 from loomwork.orchestrator.journal import Journal
+from loomwork.orchestrator.jury import Jury
 from loomwork.orchestrator.next_tokens import NextTokens
 from loomwork.orchestrator.progress import EventSink, Progress
 from loomwork.orchestrator.scene import Scene
-from loomwork.orchestrator.scorers import Scorer
 from loomwork.orchestrator.scoring import Scoring
 from loomwork.orchestrator.settings.search import SearchSettings
+from loomwork.orchestrator.thinking import split_thought
 from loomwork.orchestrator.tree import Node, Step
 
 _ID = attrgetter("id")
@@ -36,7 +37,7 @@ class Context:
         settings: SearchSettings,
         scene: Scene,
         open_scene: Callable[[Mapping[str, Any]], Awaitable[Scene]],
-        scorers: Sequence[Scorer],
+        jury: Jury,
         next_tokens: NextTokens | None,
         journal: Journal,
         progress: Progress,
@@ -53,7 +54,7 @@ class Context:
         self.keeps_order = False  # of the strategy's results, which are otherwise listed by score
         self._scenes = {0: scene}
         self._open_scene = open_scene
-        self._scoring = Scoring(scorers, journal, self.usage) if scorers else None
+        self._scoring = Scoring(jury, journal, self.usage) if jury.scorers else None
         self._next_tokens = next_tokens
         self._journal = journal
         self._progress = progress
@@ -95,19 +96,18 @@ class Context:
         """Set each node's `score`, of its whole response so far, and stream the node.
 
         Give `keep` if only so many of the nodes and their scored `rivals` matter. The others may
-        then be screened out before all questions are asked.
+        then be screened out before all questions are asked. A node that has ended and fails a gate
+        gets `rejected_by`, and ranks last.
         """
         if len({node.start for node in nodes}) > 1:
             raise ValueError("nodes that are scored together must answer the same prompt")
-        texts = [node.text for node in nodes]
-        if self._scoring and nodes:
+        texts = {node: node.text for node in nodes}
+        if self._scoring and (sound := {n: text for n, text in texts.items() if not n.rejected_by}):
             scene = self._scenes[nodes[0].start]
             place = self._claim_place(hashing.digest([node.key for node in nodes]))
-            if keep and self.settings.screen:
-                await self._scoring.screen(scene, place, nodes, texts, keep, rivals)
-            else:
-                await self._scoring.score(scene, place, nodes, texts)
-        for node, text in zip(nodes, texts, strict=True):
+            keep = keep if self.settings.screen else None
+            await self._scoring.score(scene, place, sound, keep, rivals)
+        for node, text in texts.items():
             if not node.value < math.inf:
                 raise RowError(f"a score is {node.value}")
             await self._announce(node, text)
@@ -174,6 +174,18 @@ class Context:
         """As a judge sees it."""
         return self._scenes[node.start].case.prompt
 
+    def answer_of(self, node: Node) -> str:
+        """Its text without the thinking."""
+        return split_thought(node.text, self._scenes[node.start].tags)[1]
+
+    def result_of(self, node: Node, searched: float | None = None) -> records.Result:
+        return records.to_result(node, self._scenes[node.start].tags, searched)
+
+    def settle(self, node: Node) -> None:
+        """Reject it if it is of no use as it stands, since it goes no further."""
+        fault = self._scenes[node.start].fault_in(node.text)
+        node.rejected_by = node.rejected_by or fault or node.unmet_gate
+
     def describe(self, results: Sequence[Node] = ()) -> dict[str, Any]:
         """The tree as it stands, in the shape that a run folder keeps."""
         return records.describe_tree(self.prompt_of(self.root), self.nodes, results)
@@ -207,6 +219,9 @@ class Context:
 
     def _register(self, nodes: list[Node]) -> None:
         """Lists are kept in the order of ids, so that they do not show which reply came first."""
+        for node in nodes:
+            if node.has_ended:
+                self.settle(node)
         place = bisect.bisect(self.nodes, nodes[0].id, key=_ID)
         self.nodes[place:place] = nodes
         if place + len(nodes) < len(self.nodes) and nodes[0].parent:

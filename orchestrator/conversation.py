@@ -7,7 +7,7 @@ from pathlib import Path
 from loomwork.clients.errors import JobError, RequestRejected
 from loomwork.clients.log import log
 from loomwork.clients.model import Model
-from loomwork.clients.requests import Dialogue, Message, Prompt, estimate_tokens
+from loomwork.clients.requests import Dialogue, Framing, Message, Prompt, estimate_tokens
 from loomwork.clients.wire import MAX_STOP_STRINGS
 from loomwork.orchestrator.access import resolve_chat
 from loomwork.orchestrator.generator import settle_sampling
@@ -25,12 +25,18 @@ class Conversation:
     """Without a chat template, each text is continued by itself."""
 
     def __init__(
-        self, model: Model, settings: GeneratorSettings, chat: bool, system: str | None
+        self,
+        model: Model,
+        settings: GeneratorSettings,
+        chat: bool,
+        system: str | None,
+        framing: Framing,
     ) -> None:
         self.was_cut_off = False
         self._model = model
         self._settings = settings
         self._chat = chat
+        self._framing = framing
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[Message] = []
 
@@ -69,10 +75,14 @@ class Conversation:
     async def _encode(self, turns: list[Message]) -> Prompt:
         tokenizer = self._model.tokenizer
         if not tokenizer:
-            return Dialogue.of(self._opening + turns) if self._chat else turns[-1]["content"]
+            return (
+                Dialogue.of(self._opening + turns, self._framing)
+                if self._chat
+                else turns[-1]["content"]
+            )
         messages = await tokenizer.escape_messages(self._opening + turns)
         if self._chat:
-            return tuple(await tokenizer.encode_chat(messages))
+            return tuple(await tokenizer.encode_chat(messages, framing=self._framing))
         return tuple(await tokenizer.encode(messages[-1]["content"], add_special_tokens=True))
 
 
@@ -82,6 +92,8 @@ async def open_conversation(
 ) -> AsyncIterator[Conversation]:
     if len(job.generator.stop) > MAX_STOP_STRINGS:
         raise JobError(f"a chat can have {MAX_STOP_STRINGS} stop strings at most")
+    if job.generator.json_schema is not None:
+        raise JobError("a chat cannot validate a reply, so leave out generator.json_schema")
     # A person is waiting, so a server that has gone is reported at once.
     generator = job.generator.model_copy(update={"outage_seconds": 0})
     job = await with_default_model(job.model_copy(update={"generator": generator}), provider)
@@ -91,5 +103,6 @@ async def open_conversation(
         settings = settle_sampling(job.generator, model, chat)
         if system and not chat:
             raise JobError("a system prompt needs a chat template, and none is in use")
+        framing = job.input.model_dump(include={"chat_template_kwargs"}, exclude_defaults=True)
         log.info("ready", model=model.name, chat_template=chat)
-        yield Conversation(model, settings, chat, system)
+        yield Conversation(model, settings, chat, system, framing)

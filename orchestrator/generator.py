@@ -8,6 +8,7 @@ from loomwork.orchestrator.access import resolve_chat
 from loomwork.orchestrator.job import Job, PromptSettings
 from loomwork.orchestrator.prompts import PromptBuilder
 from loomwork.orchestrator.scene import Writer
+from loomwork.orchestrator.schema_check import check_schemas
 from loomwork.orchestrator.settings.models import DEFAULT_TOP_K, GeneratorSettings
 from loomwork.orchestrator.settings.search import STEPWISE, SearchSettings
 from loomwork.orchestrator.steps import sampling_for
@@ -21,15 +22,26 @@ async def prepare_writer(
         raise JobError(f"{model.name} cannot be the {role}: it does not continue a text")
     section = "input" if role == "generator" else role
     chat = await _choose_chat(section, prompt, job.search, model)
-    if prompt.system and not chat:
-        raise JobError(f"{section}.system needs a chat template, and none is in use")
+    await _check_framing(section, prompt, model, chat)
     if settings.step_delimiter and not model.tokenizer:
         raise JobError(f"{role}.step_delimiter needs token ids, which {model.name} does not give")
     settings = settle_sampling(settings, model, chat, role)
     await model.check(sampling_for(settings, n=1, max_tokens=1, min_tokens=0), chat)
+    if settings.json_schema is not None:
+        await check_schemas(role, settings, model, chat)
     dialect = model.abilities.dialect
     log.info(role, model=model.name, chat_template=chat, dialect=dialect, top_k=settings.top_k)
-    return Writer(settings, model, PromptBuilder(prompt, model.tokenizer, chat))
+    return Writer(settings, model, PromptBuilder(prompt, model, chat, settings.thinking))
+
+
+async def _check_framing(section: str, prompt: PromptSettings, model: Model, chat: bool) -> None:
+    for name in ("system", "tools", "chat_template_kwargs"):
+        if getattr(prompt, name) and not chat:
+            raise JobError(f"{section}.{name} needs a chat template, and none is in use")
+    if model.template and prompt.tools and not await model.template.shows("tools"):
+        raise JobError(f"the chat template of {model.name} ignores {section}.tools")
+    if model.template and prompt.chat_template_kwargs:
+        await model.template.frame({"chat_template_kwargs": prompt.chat_template_kwargs})
 
 
 def settle_sampling(

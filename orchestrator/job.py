@@ -1,25 +1,31 @@
 """A job's settings. `docs/jobs.md` leads to what each one means."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue, model_validator
 
+from loomwork.orchestrator.messages import to_tools
 from loomwork.orchestrator.settings.collaborate import CollaborateSettings
+from loomwork.orchestrator.settings.json_source import column_named, read_json
 from loomwork.orchestrator.settings.launch import LaunchSettings
 from loomwork.orchestrator.settings.models import GeneratorSettings, ModelSettings
 from loomwork.orchestrator.settings.operation import ClusterSettings, LimitSettings, MetricsSettings
 from loomwork.orchestrator.settings.questions import QuestionsSettings
 from loomwork.orchestrator.settings.role import SharingSettings
 from loomwork.orchestrator.settings.scorers import ScorerSettings
-from loomwork.orchestrator.settings.search import SearchSettings
+from loomwork.orchestrator.settings.search import STEPWISE, SearchSettings
 from loomwork.orchestrator.settings.section import SECTIONS, Chat, Count, Section, Text
 from loomwork.orchestrator.settings.sizes import sized
 from loomwork.orchestrator.shards import Shard
-from loomwork.orchestrator.templates import Template
+from loomwork.orchestrator.templates import DEFAULT_TEMPLATE, Template
+from loomwork.orchestrator.thinking import is_thinking
 
 InputFormat = Literal["jsonl", "json", "csv", "tsv", "txt", "parquet"]
 
-DEFAULT_TEMPLATE = "{prompt}"
+
+def _read_tools(value: Any) -> Any:
+    value = read_json(value)
+    return value if value is None or column_named(value) else to_tools(value)
 
 
 class PromptSettings(Section):
@@ -27,6 +33,8 @@ class PromptSettings(Section):
     system: str | None = None
     chat: Chat = "auto"
     response_start: str = ""
+    tools: Annotated[JsonValue, BeforeValidator(_read_tools)] = None
+    chat_template_kwargs: dict[str, JsonValue] = {}
 
     @property
     def templates(self) -> tuple[str, ...]:
@@ -36,6 +44,12 @@ class PromptSettings(Section):
     def uses_system_column(self) -> bool:
         """A job with a template of its own says itself what each column is for."""
         return self.system is None and self.template == DEFAULT_TEMPLATE
+
+    @property
+    def tools_column(self) -> str | None:
+        if self.tools is None and self.template in (DEFAULT_TEMPLATE, "{messages}"):
+            return "tools"
+        return column_named(self.tools)
 
 
 class InputSettings(PromptSettings):
@@ -102,9 +116,25 @@ class Job(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_writers(self) -> Self:
+        strategy = self.search.strategy
+        if (grammar := self.generator.grammar) and strategy in (*STEPWISE, "enumerate"):
+            raise ValueError(
+                f"generator.{grammar} cannot be used with {strategy}, which writes a response in "
+                "several requests: a server starts a grammar afresh with each. Use --strategy "
+                "best_of_n"
+            )
+        _check_opening("input", self.input, self.generator)
+        if self.prompter:
+            _check_opening("prompter", self.prompter, self.prompter)
+        return self
+
+    @model_validator(mode="after")
     def _size_search(self) -> Self:
         search = sized(self.search, self.generator, bool(self.scorer))
         self.__dict__["search"] = search  # frozen only once it is built
+        if search.strategy == "rollouts" and not any(each.has_gate for each in self.scorer):
+            raise ValueError('rollouts needs a gate: a scorer of kind "answer", or required = true')
         is_sampled = search.strategy != "enumerate" and not search.is_own
         name = "prompter" if self.prompter else "generator"
         is_greedy = is_sampled and not (self.prompter or self.generator).temperature
@@ -139,6 +169,17 @@ class Job(Section):
         if not any("candidate" in Template(each).names for each in self.input.templates):
             raise ValueError("propose needs {candidate} in input.template or input.system")
         return self
+
+
+def _check_opening(section: str, prompt: PromptSettings, writer: GeneratorSettings) -> None:
+    tags, start = writer.thinking, prompt.response_start
+    if tags and prompt.template.rstrip().endswith(tags[0]):
+        raise ValueError(f"{section}.template opens a thought: move {tags[0]} to response_start")
+    if writer.json_schema is not None and start and not is_thinking(start, tags):
+        raise ValueError(
+            f"a grammar cannot go on from {section}.response_start: with json_schema, it can "
+            "only open a thought"
+        )
 
 
 SECTIONS |= {

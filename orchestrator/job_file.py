@@ -1,5 +1,7 @@
 """Builds a job from a TOML file or a mapping, and overrides such as `--set search.budget=32`."""
 
+import itertools
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,6 +12,9 @@ from pydantic import BaseModel, ValidationError
 from loomwork.clients.errors import JobError
 from loomwork.orchestrator.job import Job, Writers
 from loomwork.orchestrator.settings.collaborate import without_settings_of
+from loomwork.orchestrator.settings.json_source import is_file_name
+
+_JSON_SETTINGS = ("json_schema", "tools")
 
 
 def load_job(
@@ -82,6 +87,9 @@ def _read(path: Path) -> dict[str, Any]:
             is_path = isinstance(file := section.get(name), str) and file[:1] not in ("", ":", "~")
             if is_path and (name != "strategy" or ":" in section[name]):
                 section[name] = str(path.parent / section[name])
+    for name, setting in itertools.product(("input", "generator", "prompter"), _JSON_SETTINGS):
+        if isinstance(table := data.get(name), dict) and is_file_name(table.get(setting)):
+            table[setting] = str(path.parent / os.path.expanduser(table[setting]))  # noqa: PTH111
     return data
 
 

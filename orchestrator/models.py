@@ -14,6 +14,7 @@ from loomwork.orchestrator.hosting import hosting_for
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.pair import Pair, read_pair
 from loomwork.orchestrator.provider import LocalProvider, Order
+from loomwork.orchestrator.scorers.answer import AnswerScorer, matching_function
 from loomwork.orchestrator.scorers.python import PythonScorer, read_function
 from loomwork.orchestrator.settings.models import LoadSettings, ModelSettings
 from loomwork.orchestrator.settings.role import SharingSettings
@@ -22,7 +23,7 @@ from loomwork.orchestrator.settings.role import SharingSettings
 @dataclass(frozen=True)
 class Models:
     by_role: dict[str, Model]  # under the names of `Job.roles`
-    python_scorers: dict[int, PythonScorer]  # by the scorer's number
+    own_scorers: dict[int, PythonScorer | AnswerScorer]  # those with no model, by number
     roles: dict[Model, ModelSettings]  # each distinct model, with its first role's settings
     pairs: dict[str, Pair | None]  # as `by_role`
 
@@ -68,6 +69,8 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
     python = {i: scorer for i, scorer in enumerate(job.scorer) if scorer.kind == "python"}
     functions = {i: read_function(each) for i, each in python.items() if not each.passed}
     python |= {i: function.settings for i, function in functions.items()}
+    answers = {i: scorer for i, scorer in enumerate(job.scorer) if scorer.kind == "answer"}
+    functions |= {i: matching_function(each) for i, each in answers.items()}
     order = Order(
         launches={name: role for name, role in distinct.items() if role.launch},
         local=hosting_for(local, job.local.cache_gib),
@@ -101,7 +104,8 @@ async def open_models(job: Job, provider: LocalProvider, log_file: Path) -> Asyn
                     )
             yield Models(
                 {name: models[owner] for name, owner in owners.items()},
-                {i: PythonScorer(each, started.functions[i]) for i, each in python.items()},
+                {i: PythonScorer(each, started.functions[i]) for i, each in python.items()}
+                | {i: AnswerScorer(each, started.functions[i]) for i, each in answers.items()},
                 {models[name]: role for name, role in distinct.items()},
                 pairs,
             )

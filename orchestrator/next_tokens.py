@@ -7,11 +7,11 @@ from loomwork.clients.errors import JobError
 from loomwork.clients.log import log
 from loomwork.clients.model import Model
 from loomwork.clients.requests import REPLACEMENT, Reading, TopTokens
-from loomwork.clients.stops import find_stop
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.settings.enumeration import LIST_SIZES
 from loomwork.orchestrator.settings.models import GeneratorSettings
 from loomwork.orchestrator.steps import Stepper
+from loomwork.orchestrator.thinking import find_answer_stop
 from loomwork.orchestrator.tree import Finish, Node, Step
 from loomwork.orchestrator.vocabulary import Run, Vocabulary
 
@@ -91,7 +91,7 @@ class NextTokens:
                 continue
             added = texts[*unfinished, token_id]
             text, finish = settled + added.rstrip(REPLACEMENT), unless_stopped
-            if found := find_stop(text, stops, num_old_chars):
+            if found := find_answer_stop(text, stops, num_old_chars, self._settings.thinking):
                 text, finish = text[: found.start], "stop"
             keep = min(len(settled), len(text))
             steps.append(

@@ -6,6 +6,7 @@ from loomwork.clients.log import log
 from loomwork.clients.requests import Likelihood
 from loomwork.orchestrator.generator import prepare_writer
 from loomwork.orchestrator.job import Job
+from loomwork.orchestrator.jury import Jury
 from loomwork.orchestrator.models import Models
 from loomwork.orchestrator.next_tokens import NextTokens
 from loomwork.orchestrator.own_strategy import load_strategy
@@ -46,8 +47,8 @@ async def prepare(
     scheduler.retire(ticket)
     job = job.model_copy(update=resolved | {"scorer": [settings for _, settings in created]})
     log.info("search", strategy=job.search.strategy, budget=job.search.budget)
-    scorers = [scorer for scorer, _ in created]
-    return Searcher(job, first, generator, scorers, strategy, next_tokens, progress, on_event)
+    jury = Jury([scorer for scorer, _ in created])
+    return Searcher(job, first, generator, jury, strategy, next_tokens, progress, on_event)
 
 
 async def _prepare_writers(job: Job, models: Models) -> tuple[Writer, Writer, dict[str, Any]]:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from loomwork.orchestrator.advice import Advice
 from loomwork.orchestrator.scheduler import Scheduler
 from loomwork.orchestrator.spending import Spending
 
@@ -25,6 +26,7 @@ class Progress:
     # The rest count from `started`, when the models were ready, and leave out replayed work.
     started: float | None = None
     num_new_rows: int = 0
+    advice: Advice = field(default_factory=Advice)
     num_nodes: int = 0
     num_generated_tokens: int = 0
     live_shares: dict[int, float] = field(default_factory=dict)  # of each live row's budget

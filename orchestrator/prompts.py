@@ -6,15 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from loomwork.clients.errors import RowError
-from loomwork.clients.requests import Dialogue, Message, estimate_tokens
+from loomwork.clients.model import Model
+from loomwork.clients.requests import Dialogue, Framing, Message, estimate_tokens
 from loomwork.clients.tokenizer import RemoteTokenizer
-from loomwork.orchestrator.job import DEFAULT_TEMPLATE, PromptSettings
+from loomwork.orchestrator.job import PromptSettings
+from loomwork.orchestrator.messages import conversation_in, to_tools, transcript
+from loomwork.orchestrator.settings.json_source import json_in
 from loomwork.orchestrator.templates import Template
+from loomwork.orchestrator.thinking import Tags, is_thinking
 
 _SYSTEM_COLUMN = Template("{system}")
+_WITHOUT_TOOLS = "To leave them out, add --set 'input.tools=[]'"
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,16 @@ class RowPrompt:
 
 class PromptBuilder:
     def __init__(
-        self, settings: PromptSettings, tokenizer: RemoteTokenizer | None, chat: bool
+        self, settings: PromptSettings, model: Model | None, chat: bool, tags: Tags = ()
     ) -> None:
+        self._settings = settings
         self._template = Template(settings.template)
         self._system = Template(settings.system or "")
         self._uses_system_column = settings.uses_system_column
         self._response_start = Template(settings.response_start)
-        self._tokenizer = tokenizer
+        self._tokenizer = model.tokenizer if model else None
+        self._chat_template = model.template if model else None
+        self._tags = tags
         self.chat = chat
 
     def read(self, row: Any) -> tuple[str, list[Message]]:
@@ -48,7 +54,7 @@ class PromptBuilder:
         if not isinstance(row, Mapping):
             raise RowError(f'a row must be an object such as {{"prompt": "..."}}, not {_kind(row)}')
         system = _filled(self._system_of(row), row)
-        if turns := _conversation(self._template, row):
+        if turns := conversation_in(self._template, row):
             if not self.chat:
                 raise RowError("the row is a conversation, but no chat template is in use")
             text = transcript(turns)
@@ -69,26 +75,61 @@ class PromptBuilder:
             )
         return text, [{"role": "system", "content": system}, *turns]
 
+    def framing(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """What the chat template gets besides the row's messages."""
+        settings = self._settings
+        tools: object = settings.tools
+        if column := settings.tools_column:
+            try:
+                tools = to_tools(json_in(row.get(column)) or [])
+            except ValueError as error:
+                raise RowError(f"the column {column!r} {error}. {_WITHOUT_TOOLS}") from None
+        if tools and not self.chat:
+            raise RowError(f"the row has tools, but no chat template is in use. {_WITHOUT_TOOLS}")
+        framing = {"tools": tools, "chat_template_kwargs": settings.chat_template_kwargs}
+        return {name: value for name, value in framing.items() if value}
+
     async def build(self, row: Any) -> RowPrompt:
         text, messages = self.read(row)
+        framing = self.framing(row)
         start, tokenizer = _filled(self._response_start, row), self._tokenizer
         if not tokenizer:
-            return RowPrompt(text, start, (), Dialogue.of(messages) if messages else text, messages)
+            sent = Dialogue.of(messages, framing) if messages else text
+            return RowPrompt(text, start, (), sent, messages)
         escaped_start = await self._escaped(self._response_start, row)
         if not self.chat:
             escaped = await self._escaped(self._template, row) + escaped_start
             return RowPrompt(text, start, tuple(await tokenizer.encode(escaped, True)))
-        if conversation := _conversation(self._template, row):
+        if conversation := conversation_in(self._template, row):
             turns = await tokenizer.escape_messages(conversation)
         else:
             turns = [{"role": "user", "content": await self._escaped(self._template, row)}]
         if len(messages) > len(turns):
             system = await self._escaped(self._system_of(row), row)
             turns.insert(0, {"role": "system", "content": system})
-        token_ids = await tokenizer.encode_chat(turns)
+        await self._check_shown(messages, framing)
+        if "tools" in framing and self._settings.tools_column:
+            framing["tools"] = await tokenizer.escape_json(framing["tools"])
+        token_ids = await tokenizer.encode_chat(turns, framing=framing)
+        # A thought that the template has opened is the response's, so that its text shows it.
+        assert self._chat_template
+        opening = await self._chat_template.opening(token_ids, self._tags[0]) if self._tags else ""
+        if opening and is_thinking(start, self._tags):
+            raise RowError("the chat template opens the thought, so leave it out of response_start")
         if start:
             token_ids += await tokenizer.encode_continuation(escaped_start)
-        return RowPrompt(text, start, tuple(token_ids), None, messages)
+        return RowPrompt(text, opening + start, tuple(token_ids), None, messages)
+
+    async def _check_shown(self, messages: list[Message], framing: Framing) -> None:
+        assert self._chat_template
+        if "tools" in framing and not await self._chat_template.shows("tools"):
+            raise RowError(f"the model's chat template ignores tools. {_WITHOUT_TOOLS}")
+        has_calls = any("tool_calls" in message for message in messages)
+        if has_calls and not await self._chat_template.shows("tool_calls"):
+            raise RowError(
+                "the model's chat template ignores tool_calls, so it would not see the calls in "
+                "this conversation. Write them in each message's content, as the model would"
+            )
 
     def _system_of(self, row: Mapping[str, Any]) -> Template:
         has_own = self._uses_system_column and row.get("system") is not None
@@ -97,10 +138,6 @@ class PromptBuilder:
     async def _escaped(self, template: Template, row: Mapping[str, Any]) -> str:
         """As the tokenizer must read it: only the template can hold control tokens."""
         return template.fill(await escape_all(self._tokenizer, column_texts(template, row)))
-
-
-def transcript(messages: Iterable[Message]) -> str:
-    return "\n\n".join(f"{each['role'].capitalize()}: {each['content']}" for each in messages)
 
 
 def _filled(template: Template, row: Mapping[str, Any]) -> str:
@@ -127,56 +164,6 @@ def column_texts(
             raise RowError(f"the column {name!r} holds {_kind(value)}, not text")
         texts[name] = value if isinstance(value, str) else json.dumps(value)
     return texts
-
-
-def _conversation(template: Template, row: Mapping[str, Any]) -> list[Message] | None:
-    """The row's messages, if the template is just one column and that holds a list."""
-    name = template.source[1:-1]
-    if template.source != f"{{{name}}}":
-        return None
-    listed = _parsed(row.get("messages"))
-    if template.source == DEFAULT_TEMPLATE and _prefers(listed, row.get("prompt")):
-        name = "messages"
-    elif name != "messages" and not isinstance(row.get(name), list):
-        return None
-    messages = listed if name == "messages" else row[name]
-    if not (messages and isinstance(messages, list) and all(map(_is_message, messages))):
-        raise RowError(f"the column {name!r} must be a list of messages with role and content text")
-    if messages[-1]["role"] == "assistant":
-        raise RowError(
-            f"the column {name!r} ends with the assistant, so there is nothing to answer"
-        )
-    return [{"role": message["role"], "content": message["content"]} for message in messages]
-
-
-def _parsed(cell: Any) -> Any:
-    """A table can hold a conversation only as JSON text."""
-    if not isinstance(cell, str):
-        return cell
-    try:
-        return msgspec.json.decode(cell) if cell.strip() else None
-    except (ValueError, RecursionError):
-        return cell
-
-
-def _prefers(messages: Any, prompt: Any) -> bool:
-    """Chat datasets often have a prompt, and beside it a conversation that has been answered."""
-    match messages:
-        case None:
-            return False
-        case [*_, {"role": "assistant"}]:
-            return prompt in (None, "")
-        case [_, *_] | {"role": _}:
-            return True
-        case str() if messages.lstrip().startswith("[{"):  # a conversation that is not JSON
-            return True
-    return prompt in (None, "")  # a column that only has the name, such as a count
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(
-        isinstance(value.get(key), str) for key in ("role", "content")
-    )
 
 
 def no_column(name: str, columns: Iterable[str]) -> str:

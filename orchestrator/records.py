@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import UNSET, Raw, Struct, UnsetType, field
 
 from loomwork.clients.requests import Route, Usage
+from loomwork.orchestrator.thinking import Tags, split_thought
 from loomwork.orchestrator.tree import Finish, Node, Step
 
 
@@ -28,6 +29,10 @@ class Result(Struct, omit_defaults=True):
     collaboration: Collaboration | UnsetType = UNSET
     columns: dict[str, str] | None = None
     step_scores: tuple[tuple[int, float], ...] = ()
+    thinking: str | None = None
+    answer: str | None = None
+    rejected_by: str | None = None
+    searched: float | None = None
 
 
 class RowRecord(Struct):
@@ -66,11 +71,12 @@ def traces_of(results: Sequence[Node]) -> list[list[Raw]] | None:
     return traces if any(traces) else None
 
 
-def to_result(node: Node) -> Result:
-    score = node.score
+def to_result(node: Node, tags: Tags, searched: float | None = None) -> Result:
+    score, text = node.score, node.text
+    thinking, answer = split_thought(text, tags)
     return Result(
-        node.text,
-        score.value if score else None,
+        text,
+        _whole_score(node),
         score.parts if score else {},
         node.logprob,
         node.step.finish or "budget",
@@ -79,7 +85,15 @@ def to_result(node: Node) -> Result:
         count_routes(node.steps),
         [*node.lineage()][-1].columns if node.start else None,
         score.steps if score else (),
+        thinking,
+        None if thinking is None else answer,
+        node.rejected_by,
+        searched,
     )
+
+
+def _whole_score(node: Node) -> float | None:
+    return node.value if node.score and not (node.score.is_partial or node.rejected_by) else None
 
 
 def describe_node(node: Node) -> dict[str, Any]:
@@ -92,7 +106,7 @@ def describe_node(node: Node) -> dict[str, Any]:
         "tokens": node.step.num_tokens,
         "logprob": node.step.logprob,
         "finish": node.step.finish,
-        "score": score.value if score and not score.is_partial else None,
+        "score": _whole_score(node),
         "scores": score.parts if score else {},
         "coverage": score.coverage if score else {},
         "truncated": score.truncated if score else False,
@@ -100,6 +114,8 @@ def describe_node(node: Node) -> dict[str, Any]:
     }
     if node.step.routing:
         described |= {"routing": node.step.routing, "pieces": list(node.step.pieces)}
+    if node.rejected_by:
+        described["rejected_by"] = node.rejected_by
     if score and score.steps:
         described["step_scores"] = list(map(list, score.steps))
     if node.columns is not None:

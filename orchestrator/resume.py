@@ -33,8 +33,8 @@ def continued(job: Job, stored: Job) -> Job:
                 hint = f"if it scores as before, give it source_hash = {was['source_hash']!r}"
                 raise _changed([f"the function of scorer.{i} has changed ({hint})"])
             new["scorer"][i]["passed"] = was["passed"] = scorer.passed
-        elif stored.generator.collaborate:
-            continue  # its `model` is only half of it
+        elif scorer.kind == "answer" or stored.generator.collaborate:
+            continue  # it has no `model`, or that is only half of it
         # The same judge may be written as the generator or by name.
         elif shares_generator(scorer) and was["model"] == stored.generator.model:
             was["model"] = None

@@ -107,6 +107,7 @@ def _max_idle(job: Job, models: Models) -> int:
     """Enough to refill the servers at once, and to keep the Python scorers busy."""
     num_replicas = max((len(model.pool.replicas) for model in models.roles), default=1)
     num_calls = sum(s.workers * s.concurrency for s in job.scorer if s.kind == "python")
+    num_calls += sum(s.workers for s in job.scorer if s.kind == "answer")
     return _IDLE_SEARCHES_PER_REPLICA * num_replicas + num_calls // job.search.n_expand
 
 
@@ -145,6 +146,7 @@ class _Rows:
         record = searched.record
         if record.error:
             log.warning("row failed", row=index, reason=record.error)
+        progress.advice.take(record, self._searcher.job)
         async with self._unsaved:
             self._scheduler.retire(ticket, is_typical=not record.error)
             progress.live_shares.pop(index, None)

@@ -1,9 +1,8 @@
-"""Scores one row's nodes: by every scorer at once, or a question at a time while they compete."""
+"""Scores one row's nodes: gates first, then the rest at once or a question at a time."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,110 +10,120 @@ from loomwork.clients.requests import Usage
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator import hashing
 from loomwork.orchestrator.journal import Journal
+from loomwork.orchestrator.jury import Jury, Part
 from loomwork.orchestrator.scene import Scene
-from loomwork.orchestrator.scorers import Scorer, combine
+from loomwork.orchestrator.thinking import latest_part
 from loomwork.orchestrator.tree import Node, Score
 
 _LAST_SHARE = 0.25  # of the nodes, that are asked the last question
 _MIN_FINALISTS = 2  # or that question would decide nothing
-
-
-class _Part(NamedTuple):
-    number: int  # of the scorer
-    position: int  # among its parts
-    scorer: Scorer
+_NO_ANSWER = Score(0.0, {"answer": 0.0})
 
 
 class Scoring:
-    def __init__(self, scorers: Sequence[Scorer], journal: Journal, usage: Usage) -> None:
-        self._scorers = scorers
+    def __init__(self, jury: Jury, journal: Journal, usage: Usage) -> None:
+        self._jury = jury
         self._journal = journal
         self._usage = usage
         self._totals: dict[Node, list[float]] = {}  # after each stage that it was asked
 
     async def score(
-        self, scene: Scene, place: bytes, nodes: Sequence[Node], texts: list[str]
-    ) -> None:
-        by_scorer = await gather(
-            self._ask(scene, place + i.to_bytes(2), scorer, texts)
-            for i, scorer in enumerate(self._scorers)
-        )
-        weights = [scorer.weight for scorer in self._scorers]
-        for node, *scores in zip(nodes, *by_scorer, strict=True):
-            node.score = combine(weights, scores)
-
-    async def screen(
         self,
         scene: Scene,
         place: bytes,
-        nodes: Sequence[Node],
-        texts: list[str],
-        keep: int,
+        texts: dict[Node, str],
+        keep: int | None,
         rivals: Sequence[Node],
     ) -> None:
+        """With `keep`, they are screened. A gate rejects only a response that has ended."""
+        jury, sitting = self._jury, _Sitting(scene, place, texts, self._journal, self._usage)
+        running = list(texts)
+        for gate in jury.gates:
+            await sitting.ask([gate], ended := [node for node in running if node.has_ended])
+            for node in ended:
+                node.rejected_by = gate.unmet_gate(sitting.answers[node][gate])
+            running = [node for node in running if not node.rejected_by]
+        if keep and running and len(stages := jury.stages(running[0].depth)) > 1:
+            running = await self._screen(sitting, stages, running, keep, rivals)
+        else:
+            await sitting.ask(jury.parts, running)
+        whole = set(running)
+        for node, answers in sitting.answers.items():
+            node.score = jury.verdict(answers)
+            if node not in whole:
+                node.score = replace(node.score, value=-math.inf, is_partial=not node.rejected_by)
+            elif jury.gates and not node.has_ended:
+                unmet = (gate.unmet_gate(answers[gate]) for gate in jury.gates)
+                node.unmet_gate = next(filter(None, unmet), None)
+
+    async def _screen(
+        self,
+        sitting: "_Sitting",
+        stages: list[list[Part]],
+        running: list[Node],
+        keep: int,
+        rivals: Sequence[Node],
+    ) -> list[Node]:
         """Successive halving: each stage is for a smaller share of the nodes and their rivals."""
-        keep, stages = max(keep, _MIN_FINALISTS), self._stages(nodes[0].depth)
-        if len(stages) == 1:
-            await self.score(scene, place, nodes, texts)
-            return
-        running = dict(zip(nodes, texts, strict=True))
-        answers: dict[Node, dict[_Part, Score]] = {node: {} for node in nodes}
-        field = [*rivals, *nodes]
+        keep, field = max(keep, _MIN_FINALISTS), [*rivals, *running]
         for number, stage in enumerate(stages):
             if number:
                 size = math.ceil(len(field) * _LAST_SHARE ** (number / (len(stages) - 1)))
                 leaders = self._leaders(field, number, max(keep, size))
-                running = {node: text for node, text in running.items() if node in leaders}
-            if not running:
-                break
-            by_part = await gather(
-                self._ask(scene, hashing.digest(place, part[:2]), part.scorer, [*running.values()])
-                for part in stage
-            )
-            for node, *scores in zip(running, *by_part, strict=True):
-                answers[node].update(zip(stage, scores, strict=True))
-                total = sum(part.scorer.weight * each.value for part, each in answers[node].items())
+                running = [node for node in running if node in leaders]
+            await sitting.ask(stage, running)
+            for node in running:
+                answers = sitting.answers[node].items()
+                total = math.fsum(part.scorer.weight * each.value for part, each in answers)
                 self._totals.setdefault(node, []).append(total)
-        for node in nodes:
-            score = self._assemble(answers[node])
-            is_whole = node in running
-            node.score = score if is_whole else replace(score, value=-math.inf, is_partial=True)
-
-    def _stages(self, depth: int) -> list[list[_Part]]:
-        """The heaviest question first, and equal ones by turns, so that none is always last.
-
-        A scorer that has no parts has other units, so it is asked of all, in the first stage.
-        """
-        whole: list[_Part] = []
-        questions: list[_Part] = []
-        for number, scorer in enumerate(self._scorers):
-            parts = [_Part(number, i, each) for i, each in enumerate(scorer.split())]
-            (questions if len(parts) > 1 else whole).extend(parts)
-        turn = (depth - 1) % max(1, len(questions))
-        order = sorted(questions[turn:] + questions[:turn], key=lambda p: -abs(p.scorer.weight))
-        return [whole + order[:1], *([part] for part in order[1:])]
+        return running
 
     def _leaders(self, field: Sequence[Node], num_stages: int, count: int) -> set[Node]:
         asked = [node for node in field if len(self._totals.get(node, ())) >= num_stages]
         return set(sorted(asked, key=lambda node: -self._totals[node][num_stages - 1])[:count])
 
-    def _assemble(self, answers: dict[_Part, Score]) -> Score:
-        scores = []
-        for number in range(len(self._scorers)):
-            parts = sorted((p for p in answers if p.number == number), key=lambda p: p.position)
-            scores.append(combine([p.scorer.weight for p in parts], [answers[p] for p in parts]))
-        return combine([1.0] * len(scores), scores)
 
-    async def _ask(
-        self, scene: Scene, place: bytes, scorer: Scorer, texts: list[str]
-    ) -> list[Score]:
+class _Sitting:
+    """What has been asked about some nodes that are scored together."""
+
+    def __init__(
+        self, scene: Scene, place: bytes, texts: dict[Node, str], journal: Journal, usage: Usage
+    ) -> None:
+        self.answers: dict[Node, dict[Part, Score]] = {node: {} for node in texts}
+        self._scene = scene
+        self._place = place
+        self._texts = texts
+        self._journal = journal
+        self._usage = usage
+
+    async def ask(self, parts: Sequence[Part], nodes: Sequence[Node]) -> None:
+        await gather(self._ask(part, nodes) for part in parts)
+
+    async def _ask(self, part: Part, nodes: Sequence[Node]) -> None:
         """Equal texts are scored once."""
-        unique = list(dict.fromkeys(texts))
-        ask = partial(scorer.score, scene.case, unique)
+        scene, answers, read = self._scene, self.answers, dict[Node, str]()
+        tags = scene.tags if part.scorer.settings.reads == "answer" else ()
+        for node in nodes:
+            if part.needs_an_end and node.step.finish in (None, "length"):
+                answers[node][part] = _NO_ANSWER
+            elif part not in answers[node]:
+                read[node] = latest_part(self._texts[node], tags)
+        if not (unique := list(dict.fromkeys(read.values()))):
+            return
+        # A gate is asked once of the nodes that have ended, and once of the others.
+        place = hashing.digest(self._place, part.number, part.position, next(iter(read)).key)
+        ask = partial(part.scorer.score, scene.case, unique)
         scores = await self._journal.reply(
             place, hashing.digest(scene.hash, unique), list[Score], ask
         )
         self._usage.prompt_tokens += sum([score.num_prompt_tokens for score in scores])
-        if len(unique) == len(texts):
-            return scores
-        return list(map(dict(zip(unique, scores, strict=True)).__getitem__, texts))
+        by_text = dict(zip(unique, scores, strict=True))
+        for node, text in read.items():
+            answers[node][part] = _moved(by_text[text], len(self._texts[node]) - len(text))
+
+
+def _moved(score: Score, num_chars: int) -> Score:
+    """With the ends of its steps counted from the start of the whole response."""
+    if not (num_chars and score.steps):
+        return score
+    return replace(score, steps=tuple((end + num_chars, value) for end, value in score.steps))

@@ -1,6 +1,6 @@
 """Runs one row: from its prompt, through its strategy, to its record and tree."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,19 +12,20 @@ from loomwork.clients.tasks import gather
 from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Journal
+from loomwork.orchestrator.jury import Jury
 from loomwork.orchestrator.next_tokens import NextTokens
 from loomwork.orchestrator.progress import EventSink, Progress
 from loomwork.orchestrator.records import (
     RowRecord,
     Searched,
     count_routes,
-    to_result,
     traces_of,
 )
 from loomwork.orchestrator.scene import Writer
 from loomwork.orchestrator.scheduler import Ticket
-from loomwork.orchestrator.scorers import Scorer
+from loomwork.orchestrator.settings.search import STEPWISE
 from loomwork.orchestrator.strategies import Strategy
+from loomwork.orchestrator.strategies.results import by_score, commit, varied
 from loomwork.orchestrator.tree import Node
 
 
@@ -33,7 +34,7 @@ class Searcher:
     job: Job
     first_writer: Writer  # of the responses under the root: the prompter, if the job has one
     generator: Writer
-    scorers: Sequence[Scorer]
+    jury: Jury
     strategy: Strategy
     next_tokens: NextTokens | None
     progress: Progress
@@ -51,7 +52,7 @@ class Searcher:
                 settings=self.job.search,
                 scene=await self.first_writer.open(row, ticket),
                 open_scene=partial(self.generator.open, ticket=ticket),
-                scorers=self.scorers,
+                jury=self.jury,
                 next_tokens=self.next_tokens,
                 journal=journal,
                 progress=self.progress,
@@ -60,15 +61,21 @@ class Searcher:
             record.usage = context.usage
             chosen = await self.strategy(context)
             record.nodes, record.details = context.num_spent, context.details or UNSET
-            chosen = await gather(self._finish(context, node) for node in chosen)
+            finished = await gather(self._finish(context, node) for node in chosen)
         except RowError as error:
             record.status, record.error = "failed", str(error)
             return Searched(record)
         finally:
             self.live.pop(index, None)
+        num_searched = {end: node.num_tokens for node, end in zip(chosen, finished, strict=True)}
+        if not (chosen := self._passing(context, finished)) and finished:
+            record.status, chosen = "rejected", finished
         if not context.keeps_order:
             chosen = sorted(chosen, key=lambda node: -node.value)
-        record.results = [to_result(node) for node in chosen]
+        is_stepwise = self.job.search.strategy in STEPWISE
+        for node in chosen:
+            share = num_searched.get(node, node.num_tokens) / (node.num_tokens or 1)
+            record.results.append(context.result_of(node, round(share, 3) if is_stepwise else None))
         record.collaboration = count_routes(node.step for node in context.nodes)
         tree = context.describe(chosen)
         for node in context.nodes:
@@ -79,6 +86,19 @@ class Searcher:
         while self.job.search.complete and not node.has_ended:  # a server may cap a request
             [rest] = await context.expand(node, to_end=True)
             rest.state, rest.details, node = "committed", node.details, rest
-        if self.scorers and (node.score is None or node.is_screened_out):
+        is_unscored = node.score is None or node.is_screened_out
+        if self.jury.scorers and is_unscored and not node.rejected_by:
             await context.score([node])
+        if not node.has_ended:
+            context.settle(node)
         return node
+
+    def _passing(self, context: Context, finished: list[Node]) -> list[Node]:
+        """A search in steps learns late that a result fails. Another in its tree may pass."""
+        passing = [node for node in finished if not node.rejected_by]
+        if len(passing) == len(finished) or self.job.search.strategy not in STEPWISE:
+            return passing
+        ended = (node for node in context.nodes if node.has_ended and node not in passing)
+        ranked = passing + by_score(node for node in ended if node.value > -math.inf)
+        passing = varied(ranked, self.job.search, len(finished))
+        return commit(context, passing) if passing else []

@@ -116,7 +116,7 @@ class Spending:
 def most_tokens(prompt: Prompt) -> int:
     """A token is at least a byte. The labels of a dialogue's turns stand for its framing."""
     if isinstance(prompt, Dialogue):
-        return len(json.encode(prompt.messages))
+        return len(json.encode(prompt.fields))
     return len(prompt.encode()) + 1 if isinstance(prompt, str) else len(prompt)  # with a BOS
 
 

@@ -2,21 +2,24 @@
 
 A server sees each step as a new request. It cannot find a stop string that began in an earlier
 step, and vLLM, given a prompt that ends inside a character, returns the prompt's text as well.
+Nor does it know that stop strings and a schema are for the answer, and not for a thought.
 """
 
 import math
 
+from msgspec import json
 from msgspec.structs import replace
 
-from loomwork.clients.errors import RowError
+from loomwork.clients.errors import JobError, RowError
 from loomwork.clients.model import Model
 from loomwork.clients.requests import REPLACEMENT, Likelihood, Sample, Sampling
-from loomwork.clients.stops import find_stop
+from loomwork.clients.stops import Stop
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.choices import sample_in_parts
 from loomwork.orchestrator.prompts import RowPrompt
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.settings.models import DEFAULT_TOP_K, GeneratorSettings
+from loomwork.orchestrator.thinking import find_answer_stop, find_thought, is_thinking
 from loomwork.orchestrator.tree import Finish, Node, Step
 
 _MAX_CHAR_BYTES = 4
@@ -36,13 +39,20 @@ def sampling_for(
         settings.repetition_penalty,
         tuple(settings.stop) if with_stop else (),
         pair.trace_top_k if pair and pair.trace else 0,
+        extra_body=json.encode(settings.extra_body).decode() if settings.extra_body else "",
     )
 
 
 class Stepper:
     def __init__(
-        self, settings: GeneratorSettings, model: Model, ticket: Ticket, prompt: RowPrompt
+        self,
+        settings: GeneratorSettings,
+        model: Model,
+        ticket: Ticket,
+        prompt: RowPrompt,
+        schema: str = "",
     ) -> None:
+        self._schema = schema
         self.prompt = prompt
         self.usual_step_tokens = settings.usual_step_tokens
         # A full context ends a response, as max_tokens does.
@@ -64,13 +74,23 @@ class Stepper:
 
     def sampling(self, parent: Node, n: int, to_end: bool) -> Sampling:
         settings, tokens_left = self.settings, self.max_tokens - parent.num_tokens
-        with_stop = not parent.step.ends_mid_character  # it would be found in the prompt
         num_tokens = tokens_left if to_end else min(settings.step_tokens, tokens_left)
         num_held = settings.min_tokens - parent.num_tokens
-        sampling = sampling_for(settings, n, num_tokens, num_held, with_stop)
-        if settings.step_delimiter and with_stop and not to_end:
-            return replace(sampling, stop=(*sampling.stop, settings.step_delimiter))
-        return sampling
+        sampling = sampling_for(settings, n, num_tokens, num_held, with_stop=False)
+        if settings.grammar and (parent.num_tokens or not to_end):
+            raise JobError(f"with {settings.grammar}, generate a response whole: to_end=True")
+        return self._guarded(parent, sampling, to_end)
+
+    def _guarded(self, parent: Node, sampling: Sampling, to_end: bool) -> Sampling:
+        """With the stop strings and the schema that hold at this place."""
+        settings, stop, schema = self.settings, tuple(self.settings.stop), self._schema
+        if (stop or schema) and is_thinking(parent.text, settings.thinking):
+            stop, schema = tuple(settings.thinking[1:] if self.model.tokenizer else ()), ""
+        if settings.step_delimiter and not to_end:
+            stop += (settings.step_delimiter,)
+        if parent.step.ends_mid_character:  # they would be found in the prompt
+            stop = ()
+        return replace(sampling, stop=stop, schema=schema) if stop or schema else sampling
 
     async def perplexity(self, text: str) -> tuple[float | None, int]:
         """Of a text by itself, where that can be had, and the number of tokens that were read."""
@@ -99,26 +119,56 @@ class Stepper:
         delimiter = self.settings.step_delimiter
         if delimiter and delimiter in sampling.stop and delimiter in sample.text:
             sample = await self._cut_after(delimiter, parent, len(before), sample)
+        elif sample.finish == "stop" and self._is_premature(before, sample.text):
+            sample = await self._as_cut(parent, len(before), sample, sample.token_ids)
+            step = await self._settled(parent, before, sample, sampling)
+            return await self._go_on(parent, step, sampling)
+        return await self._settled(parent, before, sample, sampling)
+
+    def _is_premature(self, before: str, added: str) -> bool:
+        """Whether the server has stopped in a thought, or at its end."""
+        text = before + added
+        is_thought = find_thought(text, self.settings.thinking)
+        return bool(is_thought) and not self._find_stop(text, len(before))
+
+    async def _go_on(self, parent: Node, step: Step, asked: Sampling) -> Step:
+        """`step`, made as long as was asked."""
+        if step.finish or (num_left := asked.max_tokens - step.num_tokens) < 1:
+            return step
+        num_tokens = parent.num_tokens + step.num_tokens
+        paused = Node(0, b"", parent, step, num_tokens=num_tokens)
+        num_held = max(0, asked.min_tokens - step.num_tokens)
+        sampling = replace(asked, n=1, max_tokens=num_left, min_tokens=num_held, stop=())
+        to_end = self.settings.step_delimiter not in asked.stop
+        [rest] = await self.sample(paused, self._guarded(paused, sampling, to_end))
+        return step.then(rest)
+
+    def _find_stop(self, text: str, num_old_chars: int) -> Stop | None:
+        return find_answer_stop(text, self.settings.stop, num_old_chars, self.settings.thinking)
+
+    async def _settled(self, parent: Node, before: str, sample: Sample, sampling: Sampling) -> Step:
         token_ids = sample.token_ids
         assert sample.finish != "refused"
         finish: Finish | None = sample.finish
-        if finish == "length" and parent.num_tokens + len(token_ids) < self.max_tokens:
+        if finish == "length" and self._can_go_on(parent, sample, sampling):
             finish = None
         if parent.step.ends_mid_character or sample.ends_mid_character:
             text = await self._decode(parent, token_ids[:-1] if finish == "eos" else token_ids)
         else:
             text = before + sample.text
 
-        stops, num_held = self.settings.stop, sampling.min_tokens
-        found = find_stop(text, stops, len(before)) if num_held < len(token_ids) else None
+        num_held = sampling.min_tokens
+        found = self._find_stop(text, len(before)) if num_held < len(token_ids) else None
         is_servers = found and sample.finish == "stop" and found.end == len(text)
         if found and num_held and not is_servers:
-            found = find_stop(text, stops, len(await self._decode(parent, token_ids[:num_held])))
+            found = self._find_stop(text, len(await self._decode(parent, token_ids[:num_held])))
         if found:
             if not is_servers:
                 token_ids = await self._trim(parent, token_ids, found.end)
             text, finish = text[: found.start], "stop"
 
+        if finish and is_thinking(text, self.settings.thinking):
+            finish = "length"
         keep = len(before)
         while not text.startswith(before[:keep]):
             keep -= 1
@@ -127,20 +177,28 @@ class Stepper:
         of_pair = sample.routing[:size], sample.trace[:size], sample.pieces[:size]
         return Step(keep, text[keep:], token_ids, logprob, finish, is_split, 0, *of_pair)
 
+    def _can_go_on(self, parent: Node, sample: Sample, sampling: Sampling) -> bool:
+        """A grammar cannot, where a server has capped a request."""
+        has_grammar = sampling.schema or (self.settings.grammar and not self._schema)
+        return parent.num_tokens + sample.size < self.max_tokens and not has_grammar
+
     async def _cut_after(self, delimiter: str, parent: Node, start: int, sample: Sample) -> Sample:
         """As if the server had run out of tokens with the one that finishes the delimiter."""
-        assert self.model.tokenizer
         token_ids = sample.token_ids
         text = await self._decode(parent, token_ids)
         end = text.index(delimiter, start) + len(delimiter)
         if sample.finish != "stop" or len(sample.text) != end - start:  # the server went past it
             token_ids = await self._trim(parent, token_ids, end)
-            text = await self._decode(parent, token_ids)
-        is_split = (await self.model.tokenizer.decode(token_ids[-1:])).endswith(REPLACEMENT)
+        return await self._as_cut(parent, start, sample, token_ids)
+
+    async def _as_cut(self, parent: Node, start: int, sample: Sample, ids: list[int]) -> Sample:
+        assert self.model.tokenizer
+        text = await self._decode(parent, ids)
+        is_split = (await self.model.tokenizer.decode(ids[-1:])).endswith(REPLACEMENT)
         return replace(
             sample,
             text=text[start:],
-            token_ids=token_ids,
+            token_ids=ids,
             finish="length",
             ends_mid_character=is_split,
         )

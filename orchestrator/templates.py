@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+DEFAULT_TEMPLATE = "{prompt}"
+
 _FIELD = re.compile(r"\{([^{}]+)\}")
 
 

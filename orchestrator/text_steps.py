@@ -2,11 +2,13 @@
 
 import math
 
+from msgspec.structs import replace
+
 from loomwork.clients.errors import RowError
 from loomwork.clients.requests import REPLACEMENT, Sample, Sampling
-from loomwork.clients.stops import find_stop
 from loomwork.orchestrator.choices import sample_in_parts
 from loomwork.orchestrator.steps import Stepper
+from loomwork.orchestrator.thinking import is_thinking
 from loomwork.orchestrator.tree import Finish, Node, Step
 
 _MAX_REFUSALS = 4
@@ -29,25 +31,40 @@ class TextStepper(Stepper):
                 break
         else:
             raise RowError(f"{self.model.name} refused to answer, or a content filter stopped it")
+        samples = list(map(self._with_thought, samples))
+        # Here a stop inside a thought cannot be undone, so they are looked for afterwards instead.
+        stopped = (before + sample.text for sample in samples if sample.finish == "stop")
+        if sampling.stop and any(is_thinking(text, self.settings.thinking) for text in stopped):
+            return await self.sample(parent, replace(sampling, stop=()))
         if not isinstance(prompt, str):  # a model that reasons may spend every token unseen
             samples = [sample for sample in samples if sample.text or sample.finish != "length"]
         if not samples:
             raise RowError(f"{self.model.name} had not begun its answer at generator.max_tokens")
-        return [self._step(parent, before, sample) for sample in samples]
+        return [self._step(parent, before, sample, sampling) for sample in samples]
 
-    def _step(self, parent: Node, before: str, sample: Sample) -> Step:
+    def _with_thought(self, sample: Sample) -> Sample:
+        """As a model writes it. With no answer after it, it is taken to be unclosed."""
+        if not (sample.thinking and self.settings.thinking):
+            return sample
+        opener, closer = self.settings.thinking
+        ending = f"\n{closer}\n\n{sample.text.lstrip()}" if sample.text else ""
+        return replace(sample, text=f"{opener}\n{sample.thinking.strip()}{ending}")
+
+    def _step(self, parent: Node, before: str, sample: Sample, sampling: Sampling) -> Step:
         assert sample.finish != "refused"
         finish: Finish | None = sample.finish
         text = whole = before + sample.text
         if finish == "length":
             # Half a character cannot be sent back as text, so the next step writes it anew.
             text = before + sample.text.rstrip(REPLACEMENT)
-            can_go_on = isinstance(self.prompt.untokenized, str)
-            if can_go_on and parent.num_tokens + sample.num_tokens < self.max_tokens:
+            is_text = isinstance(self.prompt.untokenized, str)
+            if is_text and self._can_go_on(parent, sample, sampling):
                 finish = None
         end = len(text)
-        if found := find_stop(text, self.settings.stop, len(before)):
+        if found := self._find_stop(text, len(before)):
             text, end, finish = text[: found.start], found.end, "stop"
+        if finish and is_thinking(text, self.settings.thinking):
+            finish = "length"
         # Without ids, there is no telling which tokens were cut off.
         logprob = sum(sample.logprobs) if sample.logprobs and end == len(whole) else None
         keep = min(len(before), len(text))

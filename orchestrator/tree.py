@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 type Finish = Literal["eos", "stop", "length"]
 
@@ -33,6 +35,24 @@ class Step(Struct, frozen=True, array_like=True, gc=False):
     @property
     def num_tokens(self) -> int:
         return len(self.token_ids) or self.num_text_tokens
+
+    def then(self, rest: Step) -> Step:
+        """This and the next as one."""
+        keep = min(self.keep, rest.keep)
+        return replace(
+            rest,
+            keep=keep,
+            text=self.text[: rest.keep - keep] + rest.text,
+            token_ids=self.token_ids + rest.token_ids,
+            logprob=_sum(self.logprob, rest.logprob),
+            routing=self.routing + rest.routing,
+            trace=self.trace + rest.trace,
+            pieces=self.pieces + rest.pieces,
+        )
+
+
+def _sum(first: float | None, second: float | None) -> float | None:
+    return None if first is None or second is None else first + second
 
 
 class Score(Struct, frozen=True, array_like=True, gc=False):
@@ -64,12 +84,12 @@ class Node:
     origin: Node | None = None  # of such a node other than the root: the one that gave rise to it
     columns: dict[str, str] | None = None  # of such a node too: what it adds to the row
     details: dict[str, Any] | None = None  # a strategy's own, for the result and the tree
+    rejected_by: str | None = None  # the gate or the check that it has failed for good
+    unmet_gate: str | None = None  # one that it would fail if it were returned unfinished
 
     def add_child(self, id: int, key: bytes, step: Step) -> Node:
         num_tokens = self.num_tokens + step.num_tokens
-        logprob = (
-            None if self.logprob is None or step.logprob is None else self.logprob + step.logprob
-        )
+        logprob = _sum(self.logprob, step.logprob)
         child = Node(id, key, self, step, self.depth + 1, num_tokens, logprob, start=self.start)
         self.children.append(child)
         return child
@@ -84,7 +104,9 @@ class Node:
 
     @property
     def value(self) -> float:
-        """The score as a number, 0 when there is none."""
+        """The score as a number, 0 when there is none. A rejected node ranks last."""
+        if self.rejected_by:
+            return -math.inf
         return self.score.value if self.score else 0.0
 
     @property

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from loomwork.clients.log import log, log_to
 from loomwork.clients.tasks import background
-from loomwork.clients.text import one_line
+from loomwork.clients.text import counted, one_line
 from loomwork.orchestrator.progress import Progress
 
 _REFRESH_SECONDS = 0.5
@@ -62,8 +62,14 @@ async def show_progress(progress: Progress) -> AsyncIterator[None]:
 def summary(progress: Progress, *, with_time_left: bool = True) -> str:
     num_done = progress.statuses.total()
     facts = [f"{num_done:,}/{max(num_done, progress.total_rows or 0):,} rows"]
-    if num_failed := progress.statuses["failed"]:
-        facts.append(f"{num_failed:,} failed")
+    advice, statuses = progress.advice, progress.statuses
+    facts += [f"{statuses[name]:,} {name}" for name in ("rejected", "failed") if statuses[name]]
+    if advice.num_short_lists:
+        facts.append(f"{advice.num_short_lists:,} with a short list")
+    if advice.num_cut_off:
+        facts.append(f"{advice.num_cut_off:,} of {counted(advice.num_results, 'result')} cut off")
+    if advice.share_searched is not None:
+        facts.append(f"{advice.share_searched:.0%} of each response searched")
     if seconds := progress.seconds:
         facts.append(f"{progress.num_nodes / seconds:,.1f} nodes/s")
         facts.append(f"{progress.num_generated_tokens / seconds:,.0f} tokens/s")

@@ -8,9 +8,10 @@ from loomwork.clients.text import one_line
 def describe(status: dict[str, Any]) -> str:
     rows, usage, job = status["rows"], status["usage"], status["job"]
     total = "" if rows["total"] is None else f" of {rows['total']:,}"
+    rejected = f" and {rows['rejected']:,} rejected" if rows["rejected"] else ""
     lines = [
         ("state", status["state"]),
-        ("rows", f"{rows['done']:,}{total} done, {rows['failed']:,} of them failed"),
+        ("rows", f"{rows['done']:,}{total} done, {rows['failed']:,} of them failed{rejected}"),
         ("started", f"{rows['started']:,} more"),
         ("nodes", f"{status['nodes']:,}"),
         ("tokens", _tokens(usage)),

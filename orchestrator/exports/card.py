@@ -46,7 +46,9 @@ def card_for(file: Path, options: Options, jobs: list[Job], report: Report) -> s
 
 
 def _public(value: Any, name: str = "") -> Any:
-    if name == "options":  # a strategy's own, whose texts may be paths or keys
+    if name in ("json_schema", "tools", "chat_template_kwargs"):  # their keys are not settings
+        return value
+    if name in ("options", "extra_body"):  # their texts may be paths or keys
         return {key: each for key, each in value.items() if isinstance(each, int | float)}
     if isinstance(value, dict):
         shown = (key for key, each in value.items() if key not in _PRIVATE and each is not None)

@@ -28,6 +28,7 @@ from loomwork.orchestrator.exports.traces import traces_in
 _SUFFIXES = (".jsonl", ".jsonl.gz", ".ndjson", ".parquet")
 _DOT_SUFFIXES = (".dot", ".gv")
 _GZIP_LEVEL = 4
+_WITH_OPTIONAL_COLUMNS = ("rows", "sft", "dpo", "kto")
 
 
 def export_runs(folders: Sequence[Path], to: Path, options: Options) -> Report:
@@ -35,7 +36,7 @@ def export_runs(folders: Sequence[Path], to: Path, options: Options) -> Report:
     suffixes = _DOT_SUFFIXES if options.format == "dot" else _SUFFIXES
     if to.is_dir() or not (is_stream(to) or to.name.lower().endswith(suffixes)):
         raise JobError(f"--to takes - or a file whose name ends in {', '.join(suffixes)}")
-    if not (runs := open_runs(folders)):
+    if not (runs := open_runs(folders, options.thinking == "drop")):
         raise JobError("give at least one run folder")
     report = Report(options.format)
     report.notes += gaps_in(runs)
@@ -83,7 +84,7 @@ def _examples(runs: list[Run], options: Options, report: Report) -> Iterator[Exa
 def _write(examples: Iterator[Example], to: Path, file: IO[bytes], report: Report) -> None:
     encode, suffix = msgspec.json.Encoder().encode, to.suffix.lower()
     lines: Iterator[bytes] = (encode(example) + b"\n" for example in examples)
-    if report.format == "rows" and suffix != ".parquet":
+    if report.format in _WITH_OPTIONAL_COLUMNS and suffix != ".parquet":
         lines = watched_lines(examples, report.notes)
     if report.format == "dot":
         file.writelines(text.encode() for text in dot.draw(examples))

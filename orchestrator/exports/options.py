@@ -10,6 +10,7 @@ from loomwork.clients.errors import JobError
 Format = Literal["rows", "sft", "dpo", "kto", "prm", "trees", "dot", "traces"]
 Style = Literal["plain", "conversational"]
 Labels = Literal["score", "outcomes"]
+Thinking = Literal["keep", "drop"]
 
 FINISHES = ("eos", "stop", "length", "budget")
 FLAWS = ("cut-off", "rejected", "judged-in-part", "empty")
@@ -27,6 +28,7 @@ _FORMATS_WITH = {
     "min_margin": ("dpo",),
     "threshold": ("kto", "prm"),
     "labels": ("prm",),
+    "thinking": _OF_RESPONSES,
 }
 
 
@@ -42,11 +44,13 @@ class Options:
     min_margin: float | None = None
     threshold: float | None = None
     labels: Labels | None = None
+    thinking: Thinking | None = None
 
     def __post_init__(self) -> None:
         _check_choice("format", [self.format], get_args(Format))
         _check_choice("style", [self.style] if self.style else [], get_args(Style))
         _check_choice("labels", [self.labels] if self.labels else [], get_args(Labels))
+        _check_choice("thinking", [self.thinking] if self.thinking else [], get_args(Thinking))
         _check_choice("finish", self.finish, FINISHES)
         _check_choice("keep", self.keep, FLAWS)
         for name, value in self.given.items():

@@ -15,6 +15,7 @@ from loomwork.clients.requests import Message
 from loomwork.orchestrator.job import Job, PromptSettings
 from loomwork.orchestrator.prompts import PromptBuilder
 from loomwork.orchestrator.store.reader import EVERY_ROW, read_status, read_stored, unpack
+from loomwork.orchestrator.thinking import split_thought
 
 _MAX_GROUP_ROWS = 1024
 
@@ -31,6 +32,8 @@ class TreeNode(msgspec.Struct, gc=False):
     truncated: bool
     details: dict[str, Any] | None
     columns: dict[str, str] | None = None
+    rejected_by: str | None = None
+    step_scores: Sequence[tuple[int, float]] = ()
 
     @property
     def is_start(self) -> bool:
@@ -42,7 +45,8 @@ class _Tree(msgspec.Struct):
 
 
 class Run:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, drops_thinking: bool) -> None:
+        self.drops_thinking = drops_thinking
         self.folder = folder
         self.name = folder.resolve().name
         self.status = read_status(folder)
@@ -63,8 +67,8 @@ class Run:
                 yield Row(self, msgspec.json.decode(line), tree)
 
 
-def open_runs(folders: Sequence[Path]) -> list[Run]:
-    return list(map(Run, distinct(folders)))
+def open_runs(folders: Sequence[Path], drops_thinking: bool) -> list[Run]:
+    return [Run(folder, drops_thinking) for folder in distinct(folders)]
 
 
 def distinct(folders: Sequence[Path]) -> list[Path]:
@@ -84,15 +88,26 @@ class Response:
     finish: str
     is_judged_whole: bool
     is_outvoted: bool
+    is_rejected: bool
     result: dict[str, Any] = field(default_factory=dict)  # if it was read from the row's record
     path: Sequence[TreeNode] = ()  # from its start, if it was read from the tree
+    thinking: str | None = field(init=False)
+    answer: str = field(init=False)
+    num_dropped: int = 0  # characters of a thought, from the start of `text`
+
+    def __post_init__(self) -> None:
+        run = self.row.run
+        self.thinking, self.answer = split_thought(self.text, run.job.generator.thinking)
+        if run.drops_thinking:
+            self.num_dropped = len(self.text) - len(self.answer)
+            self.thinking, self.text = None, self.answer
 
     @property
     def value(self) -> float:
         return -math.inf if self.score is None else self.score
 
     def is_good(self, threshold: float) -> bool:
-        return self.value >= threshold and not self.is_outvoted
+        return self.value >= threshold and not (self.is_outvoted or self.is_rejected)
 
     @property
     def has_ended(self) -> bool:
@@ -101,10 +116,22 @@ class Response:
     @property
     def prompt(self) -> tuple[str, list[Message]]:
         """As `PromptBuilder.read` gives it."""
+        builder, row = self._source
+        return builder.read(row)
+
+    @property
+    def framing(self) -> dict[str, Any]:
+        builder, row = self._source
+        return builder.framing(row)
+
+    @property
+    def _source(self) -> tuple[PromptBuilder, Any]:
         run, input = self.row.run, self.row.record["input"]
-        if self.columns is None:
-            return run.root_prompts.read(input)
-        return run.prompts.read(input | self.columns)
+        return (
+            (run.root_prompts, input)
+            if self.columns is None
+            else (run.prompts, input | self.columns)
+        )
 
 
 def by_source(rows: Iterable["Row"]) -> Iterator[list["Row"]]:
@@ -153,13 +180,13 @@ class Row:
             columns, finish = result.get("columns"), result["finish"]
             if is_proposal:
                 columns, result = (
-                    {"candidate": result["text"].strip()},
+                    {"candidate": result.get("answer", result["text"]).strip()},
                     result["details"]["answers"][0],
                 )
                 finish = "length" if finish == "length" else result["finish"]
             details = result.get("details")
             text = self._joined(result["text"], details)
-            marks = not result.get("truncated"), self._is_outvoted(details)
+            marks = not result.get("truncated"), self._is_outvoted(details), "rejected_by" in result
             responses.append(Response(self, columns, text, result["score"], finish, *marks, result))
         return responses
 
@@ -185,7 +212,7 @@ class Row:
             for node in path:
                 text = text[: node.keep] + node.text
             text = self._joined(text, leaf.details)
-            marks = not leaf.truncated, self._is_outvoted(leaf.details)
+            marks = not leaf.truncated, self._is_outvoted(leaf.details), bool(leaf.rejected_by)
             responses.append(Response(self, columns, text, leaf.score, finish, *marks, path=path))
         return responses
 

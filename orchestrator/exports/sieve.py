@@ -45,17 +45,21 @@ class Sieve:
             self.taken[reason] += 1
         return not reason
 
-    def flaw(self, response: Response, may_be_unfinished: bool = False) -> str | None:
+    def flaw(
+        self, response: Response, may_be_unfinished: bool = False, is_rival: bool = False
+    ) -> str | None:
+        """In a row that has a result, a response that a gate rejected is a sound bad example."""
         kept = self._kept
-        if response.row.record["status"] == "rejected" and "rejected" not in kept:
-            return "rejected"
         if response.finish not in self._finishes and not may_be_unfinished:
             return "finish" if self._options.finish else "cut-off"
-        if response.path and response.score is None:
+        if response.row.record["status"] == "rejected" and not ("rejected" in kept or is_rival):
+            return "rejected"
+        if response.path and response.score is None and not response.is_rejected:
             return "screened-out"
         if not response.is_judged_whole and "judged-in-part" not in kept:
             return "judged-in-part"
-        if not response.text.strip() and "empty" not in kept:
+        is_open = response.thinking and response.finish not in _FINISHED
+        if not response.answer.strip() and "empty" not in kept and not is_open:
             return "empty"
         return None
 

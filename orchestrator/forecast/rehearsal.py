@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from loomwork.clients.model import Model
 from loomwork.clients.requests import Dialogue, Prompt
 from loomwork.orchestrator.forecast.work import work_of
+from loomwork.orchestrator.messages import transcript
 from loomwork.orchestrator.models import Models
-from loomwork.orchestrator.prompts import column_texts, transcript
+from loomwork.orchestrator.prompts import column_texts
 from loomwork.orchestrator.scene import Scene
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.search import Searcher
@@ -60,7 +61,7 @@ class Rehearsal:
             self.size_tokens = await self._count("generator", _prompt_of(scene), *counts)
             response = scene.first_step.text + response
         for i, (scorer, settings) in enumerate(
-            zip(self._searcher.scorers, job.scorer, strict=True)
+            zip(self._searcher.jury.scorers, job.scorer, strict=True)
         ):
             count, length = work.num_scorings, 1
             if isinstance(settings, JudgeSettings) and settings.method == "votes":
@@ -74,7 +75,7 @@ class Rehearsal:
         """Returns the prompt's tokens."""
         model, text = self._models[role], prompt
         if isinstance(text, Dialogue):
-            text = transcript(text.messages)
+            text = text.whole.decode() or transcript(text.fields["messages"])
         elif not isinstance(text, str):
             assert model.tokenizer
             text = await model.tokenizer.decode(text)

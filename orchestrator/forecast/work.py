@@ -58,7 +58,7 @@ def record_bytes(job: Job, num_prompt_tokens: int) -> int:
     """A row's line without its input, in results.jsonl and in SQLite, and its traces."""
     names = sum(len(name.encode()) + _PART_BYTES for name in _score_names(job))
     length = num_prompt_tokens if job.search.strategy == "score" else job.generator.max_tokens
-    result = _LINE_BYTES + names + length * _TEXT_BYTES
+    result = _LINE_BYTES + names + length * _TEXT_BYTES * (2 if job.generator.thinking else 1)
     if job.prompter:
         result *= 1 + job.search.answers
         result += (2 * job.prompter.max_tokens + num_prompt_tokens) * _TEXT_BYTES

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from loomwork.clients.errors import JobError
-from loomwork.orchestrator.job import DEFAULT_TEMPLATE, Job
+from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.prompts import no_column
-from loomwork.orchestrator.templates import Template
+from loomwork.orchestrator.settings.json_source import column_named
+from loomwork.orchestrator.templates import DEFAULT_TEMPLATE, Template
 
 _MAX_REMEMBERED_HEADERS = 1024
 _COULD_BE_A_NAME = re.compile(r"[^\W\d][\w .?#()/%-]*")
@@ -29,6 +30,14 @@ class Columns:
             texts += prompt.templates[is_default:]
             named |= {"prompt", "messages"} if is_default else set()
             named |= {"system"} if prompt.uses_system_column else set()
+            named |= {prompt.tools_column} if prompt.tools_column else set()
+        writers = filter(None, (job.generator, job.prompter))
+        given = [
+            job.input.tools,
+            job.prompter and job.prompter.tools,
+            *(w.json_schema for w in writers),
+        ]
+        self._needed.update(filter(None, map(column_named, given)))
         for template in map(Template, texts):
             self._needed |= template.names
             named |= template.fields
@@ -39,7 +48,7 @@ class Columns:
             self._needed.discard("candidate")
         self.named = frozenset(named | self._needed)
         self._optional = set(filter(_COULD_BE_A_NAME.fullmatch, named - self._needed))
-        self._optional -= {"prompt", "messages", "system"}
+        self._optional -= {"prompt", "messages", "system", "tools"}
         self._in_prompt = Template((job.prompter or job.input).template).fields
         self._spellings = {_loosely(name): name for name in sorted(self.named)}
         self.respelt = lru_cache(_MAX_REMEMBERED_HEADERS)(self._respelt)

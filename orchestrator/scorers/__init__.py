@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from loomwork.clients.errors import JobError, RowError
 from loomwork.clients.requests import Message, Prompt
 from loomwork.orchestrator.scheduler import Ticket
+from loomwork.orchestrator.settings.gate import BaseScorerSettings
 from loomwork.orchestrator.tree import Score
 
 _TRIAL_PROMPT = "Write about a morning."
@@ -28,6 +29,9 @@ class Case:
 
 class Scorer(Protocol):
     weight: float
+
+    @property
+    def settings(self) -> BaseScorerSettings: ...
 
     async def score(self, case: Case, responses: Sequence[str]) -> list[Score]:
         """One score for each response. The context journals them."""

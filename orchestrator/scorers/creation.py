@@ -15,8 +15,8 @@ async def create_scorer(
     number: int, settings: ScorerSettings, models: Models, ticket: Ticket
 ) -> tuple[Scorer, ScorerSettings]:
     """The settings come back with the choices that they left open made."""
-    if settings.kind == "python":
-        return models.python_scorers[number], models.python_scorers[number].settings
+    if settings.kind == "python" or settings.kind == "answer":
+        return models.own_scorers[number], models.own_scorers[number].settings
     role = f"scorer.{number}"
     model = models.by_role[role]
     scorer: QuestionScorer | BayesianScorer | RewardScorer | ProcessRewardScorer | PerplexityScorer

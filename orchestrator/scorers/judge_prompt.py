@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from loomwork.clients.chat_template import ChatFrame
 from loomwork.clients.model import Model
 from loomwork.clients.requests import Dialogue, Prompt
-from loomwork.clients.tokenizer import ChatFrame
 from loomwork.orchestrator.prompts import column_texts, escape_all
 from loomwork.orchestrator.scorers import Case
 from loomwork.orchestrator.scorers.cutting import Draft, cut_to_fit
@@ -26,6 +26,7 @@ class JudgePrompts:
         self._templates = {c.template.source: (c.template, c.reserved) for c in self._criteria}
         self._shows_prompt = any("prompt" in each.template.names for each in self._criteria)
         self._chat = settings.chat is True
+        self._framing = settings.framing
         self._is_sampled = settings.method == "votes"
         self._before = frame.before if frame else ""
         self._after = (frame.after if frame else "") + settings.answer_suffix
@@ -63,7 +64,7 @@ class JudgePrompts:
     async def _to_prompts(self, texts: list[str]) -> list[Prompt]:
         tokenizer, add_bos = self._tokenizer, not self._chat  # a chat template writes its own
         if not tokenizer:
-            return [Dialogue.asking(text) if self._chat else text for text in texts]
+            return [Dialogue.asking(text, self._framing) if self._chat else text for text in texts]
         if self._is_sampled:  # a sampled text always gets a BOS
             return [tuple(await tokenizer.encode(text, add_bos)) for text in texts]
         return [await tokenizer.as_prompt(text, add_bos) for text in texts]

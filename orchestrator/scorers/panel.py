@@ -44,7 +44,9 @@ async def create_panel[S: JudgeSettings](
         raise JobError(f"scorer.answer_suffix cannot be sent to the chat API of {model.name}")
     method = choose_method(settings, model, chat)
     settings = settings.model_copy(update={"chat": chat, "method": method})
-    frame = await model.tokenizer.chat_frame() if chat and model.tokenizer else None
+    if settings.framing and not chat:
+        raise JobError("scorer.chat_template_kwargs needs a chat template, and none is in use")
+    frame = await model.template.frame(settings.framing) if chat and model.template else None
     panel = Panel(JudgePrompts(model, settings, frame), await create_judge(settings, model))
     await _check_coverage(panel, settings, model, ticket)
     return panel, settings
@@ -88,6 +90,7 @@ async def _cure(settings: JudgeSettings, model: Model) -> str:
         )
     return (
         "Ask a question that yes or no answers, end scorer.template with a request for just "
-        'that, or start the answer for it with scorer.answer_suffix (such as "\\nAnswer:", or '
-        "the closed thinking block of a reasoning model). Or choose a stronger scorer.model"
+        'that, or start the answer for it with scorer.answer_suffix (such as "\\nAnswer:"). Switch '
+        "off a reasoning model's thinking in scorer.chat_template_kwargs. Or choose a stronger "
+        "scorer.model"
     )

@@ -31,4 +31,6 @@ class BayesianSettings(JudgeSettings):
                 raise ValueError(f"the rubric's principle {criterion.name!r} needs {{parent_q}}")
         if any(isinstance(each, Question) and each.answer == "no" for each in self.questions):
             raise ValueError("leave out `answer`: the judge finds which one speaks for the parent")
+        if self.vetoes:
+            raise ValueError("a question here is only evidence: require it in a scorer of its own")
         return self

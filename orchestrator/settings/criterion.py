@@ -16,6 +16,7 @@ class Criterion:
     values: Mapping[str, str]  # of the fields that are the same for every row
     weight: float = 1.0
     wants_yes: bool = True
+    least: float | None = None  # the log-odds of the wanted answer that a veto asks for
 
     @property
     def reserved(self) -> frozenset[str]:

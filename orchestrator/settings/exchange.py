@@ -28,6 +28,7 @@ class ExchangeSettings(ModelScorerSettings):
 
 class PerplexitySettings(ExchangeSettings):
     kind: Literal["perplexity"]
+    reads: Literal["answer", "all"] = "all"  # an answer is likely because of its thought
 
 
 def _check_label(label: Any) -> Any:

@@ -1,14 +1,17 @@
 """Which model plays a role, how it is reached or loaded, and how it samples."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from loomwork.clients.abilities import Dialect
 from loomwork.clients.wire import MAX_FACTOR, Quantize
+from loomwork.orchestrator.schemas import to_schema
 from loomwork.orchestrator.settings.collaborate import CollaborateSettings
+from loomwork.orchestrator.settings.extra_body import check_extra_body, grammar_in
+from loomwork.orchestrator.settings.json_source import column_named, read_json
 from loomwork.orchestrator.settings.launch import LaunchSettings
 from loomwork.orchestrator.settings.section import Count, Section, Text
 
@@ -41,6 +44,20 @@ def _check_headers(headers: dict[str, str]) -> dict[str, str]:
                 'environment, as in "${MY_TOKEN}" or "Basic ${MY_LOGIN}"'
             )
     return headers
+
+
+def _check_tags(tags: list[str]) -> list[str]:
+    if len(tags) not in (0, 2) or any(tag != tag.strip() for tag in tags):
+        raise ValueError('must be two bare tags, as in ["<think>", "</think>"], or []')
+    return tags
+
+
+def _read_schema(value: Any) -> Any:
+    if hasattr(value, "model_json_schema"):  # a pydantic model, in Python
+        value = value.model_json_schema()
+    if (value := read_json(value)) is not None and not column_named(value):
+        to_schema(value)
+    return value
 
 
 class LoadSettings(Section):
@@ -91,7 +108,17 @@ class GeneratorSettings(ModelSettings):
     max_tokens: Count = 256
     min_tokens: int = Field(default=0, ge=0)
     stop: list[Text] = []
+    thinking: Annotated[list[Text], AfterValidator(_check_tags)] = ["<think>", "</think>"]
+    json_schema: Annotated[JsonValue, BeforeValidator(_read_schema)] = None
+    extra_body: Annotated[dict[str, JsonValue], AfterValidator(check_extra_body)] = {}
     collaborate: CollaborateSettings | None = None
+
+    @property
+    def grammar(self) -> str | None:
+        """The name of the setting, if any, that holds a response to a grammar."""
+        if self.json_schema is not None:
+            return "json_schema"
+        return (name := grammar_in(self.extra_body)) and f"extra_body.{name}"
 
     @property
     def usual_step_tokens(self) -> int:
@@ -104,6 +131,17 @@ class GeneratorSettings(ModelSettings):
             raise ValueError(f"min_tokens is above max_tokens ({self.max_tokens})")
         if self.step_delimiter in self.stop:
             raise ValueError("step_delimiter ends a step and stop a response, so they must differ")
+        return self
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if self.json_schema is None:
+            return self
+        if self.stop or self.min_tokens:
+            name = "stop" if self.stop else "min_tokens"
+            raise ValueError(f"json_schema says where a response ends, so leave out {name}")
+        if other := grammar_in(self.extra_body):
+            raise ValueError(f"set json_schema or extra_body.{other}, not both")
         return self
 
     @model_validator(mode="after")

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, model_validator
 
 from loomwork.orchestrator.fingerprint import fingerprint
-from loomwork.orchestrator.settings.section import Count, Section, Text
+from loomwork.orchestrator.settings.gate import BaseScorerSettings
+from loomwork.orchestrator.settings.section import Count, Text
 
 
 def _check_function(function: str) -> str:
@@ -19,9 +20,8 @@ def _check_function(function: str) -> str:
 FunctionName = Annotated[str, AfterValidator(_check_function)]
 
 
-class PythonSettings(Section):
+class PythonSettings(BaseScorerSettings):
     kind: Literal["python"]
-    weight: float = 1.0
     function: FunctionName
     timeout_seconds: float = Field(default=60.0, gt=0)
     workers: Count = 2

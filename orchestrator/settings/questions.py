@@ -2,13 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, JsonValue, Tag, model_validator
 
 from loomwork.clients.abilities import Judging
+from loomwork.clients.requests import Framing
 from loomwork.orchestrator.settings.criterion import Criterion
+from loomwork.orchestrator.settings.gate import GateSettings
 from loomwork.orchestrator.settings.role import ModelScorerSettings
 from loomwork.orchestrator.settings.rubric import parse_rubric, read_rubric
-from loomwork.orchestrator.settings.section import Count, Section, Text, Words
+from loomwork.orchestrator.settings.section import Count, Text, Words
 from loomwork.orchestrator.templates import Template
 
 DEFAULT_JUDGE_TEMPLATE = '''\
@@ -24,7 +26,9 @@ Response:
 Question: {question} Answer only Yes or No.'''
 
 
-class Question(Section):
+class Question(GateSettings):
+    usual_min = 0.0
+
     text: Text
     weight: float = Field(default=1.0, ge=0)
     answer: Literal["yes", "no"] = "yes"
@@ -37,10 +41,13 @@ _Listed = Annotated[
 
 
 class JudgeSettings(ModelScorerSettings):
+    usual_min = 0.0
+
     questions: list[_Listed] = []
     rubric: Text | None = None
     rubric_text: str | None = None  # read once, so that a stored job needs no file
     template: Text = DEFAULT_JUDGE_TEMPLATE
+    chat_template_kwargs: dict[str, JsonValue] = {}
     answer_suffix: str = ""
     yes: Words = ["yes"]
     no: Words = ["no"]
@@ -64,13 +71,25 @@ class JudgeSettings(ModelScorerSettings):
         return self.criteria
 
     @property
+    def vetoes(self) -> dict[int, tuple[str, float]]:
+        numbered = enumerate(self.criteria)
+        return {i: (each.name, each.least) for i, each in numbered if each.least is not None}
+
+    @property
+    def framing(self) -> Framing:
+        return self.model_dump(include={"chat_template_kwargs"}, exclude_defaults=True)
+
+    @property
     def columns(self) -> frozenset[str]:
         return frozenset().union(*(each.template.names - each.reserved for each in self.asked))
 
     def _criterion(self, listed: str | Question) -> Criterion:
         question = Question(text=listed) if isinstance(listed, str) else listed
         values, wants_yes = {"question": question.text, "parent_q": ""}, question.answer == "yes"
-        return Criterion(question.text, Template(self.template), values, question.weight, wants_yes)
+        template = Template(self.template)
+        return Criterion(
+            question.text, template, values, question.weight, wants_yes, question.least
+        )
 
     @model_validator(mode="before")
     @classmethod

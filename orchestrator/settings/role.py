@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import model_validator
 
+from loomwork.orchestrator.settings.gate import BaseScorerSettings
 from loomwork.orchestrator.settings.models import ModelSettings
 from loomwork.orchestrator.settings.section import Chat
 
@@ -22,6 +23,5 @@ class SharingSettings(ModelSettings):
         return self
 
 
-class ModelScorerSettings(SharingSettings):
-    weight: float = 1.0
+class ModelScorerSettings(SharingSettings, BaseScorerSettings):
     chat: Chat = "auto"

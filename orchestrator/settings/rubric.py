@@ -13,6 +13,8 @@ _PRINCIPLE = re.compile(r"\[\s*principle\s*:.*", re.IGNORECASE)
 # MiniHF fills a body with str.format. Its doubled braces become fields that hold one brace.
 _BRACES = re.compile(r"(\{\{)|(\}\})|\{\w+\}")
 _BRACE_VALUES = {"(": "{", ")": "}"}
+_DEFAULTS = {"principle": "", "weight": "1", "answer": "yes", "required": "no", "min": "0"}
+_WORDS = {"yes": True, "no": False}
 _EXAMPLE = "==[Principle: name; Weight: 0.7; Answer: No]=="
 
 
@@ -39,29 +41,39 @@ def parse_rubric(text: str) -> list[Criterion]:
         raise ValueError(f"the rubric has no section such as {_EXAMPLE}")
     criteria: dict[str, Criterion] = {}
     for number, (heading, body) in enumerate(sections, 1):
-        name, weight, wants_yes = _parse_heading(heading)
+        name, weight, wants_yes, least = _parse_heading(heading)
         template = Template(_BRACES.sub(lambda m: "{(}" if m[1] else "{)}" if m[2] else m[0], body))
         if "response" not in template.names:
             raise ValueError(f"the rubric's principle {name!r} needs {{response}}")
         name += f" (principle {number})" if name in criteria else ""
         values = {"preamble": preamble, "parent_q": "", **_BRACE_VALUES}
-        criteria[name] = Criterion(name, template, values, weight, wants_yes)
+        criteria[name] = Criterion(name, template, values, weight, wants_yes, least)
     return list(criteria.values())
 
 
-def _parse_heading(heading: str) -> tuple[str, float, bool]:
-    fields = {"principle": "", "weight": "1", "answer": "yes"}
+def _parse_heading(heading: str) -> tuple[str, float, bool, float | None]:
+    """The name, the weight, whether yes is wanted, and the least score if it is a veto."""
+    fields = dict(_DEFAULTS)
     for field in filter(str.strip, heading.split(";")):
         key, _, value = field.partition(":")
         fields[key.strip().lower()] = value.strip()
-    name, answer = fields["principle"], fields["answer"].lower()
-    try:
-        weight = float(fields["weight"])
-    except ValueError:
-        weight = math.nan
-    if len(fields) > 3 or not name or answer not in ("yes", "no") or not 0 <= weight < math.inf:
+    name, weight, least = fields["principle"], _number(fields["weight"]), _number(fields["min"])
+    wants_yes, is_required = (_WORDS.get(fields[key].lower()) for key in ("answer", "required"))
+    if len(fields) > len(_DEFAULTS) or not name or wants_yes is None or not 0 <= weight < math.inf:
         raise ValueError(
             f"the rubric's heading ==[{heading}]== must be like {_EXAMPLE}, with a weight of 0 or "
             "more and an answer of Yes or No"
         )
-    return name, weight, answer == "yes"
+    if is_required is None or not math.isfinite(least) or (least and not is_required):
+        raise ValueError(
+            f"in the rubric's heading ==[{heading}]==, a veto is written Required: Yes, and may "
+            "have a number such as Min: 1.5"
+        )
+    return name, weight, wants_yes, least if is_required else None
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

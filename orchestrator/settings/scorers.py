@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Discriminator, Tag
 
+from loomwork.orchestrator.settings.answer import AnswerSettings
 from loomwork.orchestrator.settings.bayesian import BayesianSettings
 from loomwork.orchestrator.settings.exchange import PerplexitySettings, RewardSettings
 from loomwork.orchestrator.settings.process_reward import ProcessRewardSettings
@@ -17,6 +18,7 @@ _KINDS: dict[str, type[Section]] = {
     "reward": RewardSettings,
     "process_reward": ProcessRewardSettings,
     "perplexity": PerplexitySettings,
+    "answer": AnswerSettings,
     "python": PythonSettings,
 }
 
@@ -44,6 +46,7 @@ ScorerSettings = Annotated[
     | Annotated[RewardSettings, Tag("reward")]
     | Annotated[ProcessRewardSettings, Tag("process_reward")]
     | Annotated[PerplexitySettings, Tag("perplexity")]
+    | Annotated[AnswerSettings, Tag("answer")]
     | Annotated[PythonSettings, Tag("python")],
     Discriminator(_kind),
     BeforeValidator(_refuse_other_kinds_settings),

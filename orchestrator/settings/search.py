@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 from loomwork.orchestrator.settings.enumeration import EnumerateSettings
 from loomwork.orchestrator.settings.section import Count, Text
 
-STEPWISE = ("shuttle", "weave", "beam", "particle", "mcts")
+STEPWISE = ("shuttle", "weave", "beam", "particle", "mcts", "rollouts")
 BUILT_IN = (*STEPWISE, "best_of_n", "enumerate", "propose", "score")
 
 _WEAVES_OWN = {"n_expand", "round_budget", "beam_width", "max_lookahead"}
@@ -22,7 +22,7 @@ _OWNERS = {
     "response": "score",
     "options": "FILE.py:NAME",
 }
-_NO_TARGET = ("enumerate", "propose", "score")
+_NO_TARGET = ("rollouts", "enumerate", "propose", "score")
 
 Share = Annotated[float, Field(ge=0, le=1)]
 

@@ -21,7 +21,10 @@ def sized(search: SearchSettings, generator: GeneratorSettings, has_scorer: bool
     max_depth = generator.max_tokens if generator.step_delimiter else depth
     # These follow one line of descent, so only a subtree of its own keeps a result apart.
     has_one_line = strategy in ("shuttle", "particle", "mcts")
-    subtrees = search.subtrees or (results if has_one_line and search.diversity else 1)
+    usual_subtrees = results if has_one_line and search.diversity else 1
+    if strategy == "rollouts":
+        usual_subtrees = _CANDIDATES_PER_RESULT * results
+    subtrees = search.subtrees or usual_subtrees
     each = math.ceil(results / subtrees)
     is_one_beam = strategy == "beam" and subtrees == 1
     beam_width = search.beam_width or (max(2, each) if is_one_beam else each)
@@ -35,6 +38,7 @@ def sized(search: SearchSettings, generator: GeneratorSettings, has_scorer: bool
         "beam": subtrees * beam_width * search.n_expand * max_depth,
         "particle": subtrees * particles * max_depth,
         "mcts": subtrees * round_budget * max_depth,
+        "rollouts": subtrees * (1 + search.n_expand * depth.bit_length()) * max_depth,
         "best_of_n": results * (_WIDTH if has_scorer or search.vote else 1),
         "enumerate": results * _EXPANSIONS_PER_RESULT + along_a_text,
         "propose": candidates * (1 + search.answers),

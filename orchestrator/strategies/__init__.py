@@ -9,6 +9,7 @@ from loomwork.orchestrator.strategies.enumeration import enumerate_completions
 from loomwork.orchestrator.strategies.mcts import mcts
 from loomwork.orchestrator.strategies.particle import particle
 from loomwork.orchestrator.strategies.propose import propose
+from loomwork.orchestrator.strategies.rollouts import rollouts
 from loomwork.orchestrator.strategies.score import score
 from loomwork.orchestrator.strategies.shuttle import shuttle
 from loomwork.orchestrator.strategies.weave import weave
@@ -22,6 +23,7 @@ STRATEGIES: dict[str, Strategy] = {
     "beam": beam,
     "particle": particle,
     "mcts": mcts,
+    "rollouts": rollouts,
     "best_of_n": best_of_n,
     "enumerate": enumerate_completions,
     "propose": propose,

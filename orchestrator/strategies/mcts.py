@@ -13,6 +13,8 @@ from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.strategies.subtrees import Rounds, in_subtrees
 from loomwork.orchestrator.tree import Node
 
+_REJECTION = 1.0  # a mean needs a number, so a rejected node counts as this far below the lowest
+
 
 @dataclass(eq=False, slots=True)
 class Arm:
@@ -37,16 +39,18 @@ async def _rounds(context: Context, budget: int) -> Rounds:
             path = descend(root, settings.exploration * max(0, high - low), settings.widening)
             leaf = path[-1]
             if leaf.node.has_ended:
-                back_up(path, leaf.node.value)
+                back_up(path, leaf.mean)
                 allowance -= 1  # so that a round ends, though this costs nothing
                 continue
             size = min(settings.n_expand, budget, allowance)
             budget, allowance = budget - size, allowance - size
             children = await context.expand(leaf.node, size)
-            leaf.arms += [Arm(child, child.value) for child in children]
+            sound = [child.value for child in children if not child.rejected_by]
+            low, high = min([low, *sound]), max([high, *sound])
+            worst = (low if low < math.inf else 0) - _REJECTION
+            values = [worst if child.rejected_by else child.value for child in children]
+            leaf.arms += map(Arm, children, values)
             leaf.expansions += 1
-            values = [child.value for child in children]
-            low, high = min(low, *values), max(high, *values)
             back_up(path, max(values))
             yield [_line(root)]
         root = _favourite(root)

@@ -9,7 +9,7 @@ from msgspec import to_builtins
 from loomwork.clients.errors import RowError
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.context import Context
-from loomwork.orchestrator.records import describe_node, to_result
+from loomwork.orchestrator.records import describe_node
 from loomwork.orchestrator.strategies.results import by_score, commit
 from loomwork.orchestrator.tree import Node, Score
 
@@ -18,10 +18,11 @@ async def propose(context: Context) -> list[Node]:
     settings = context.settings
     candidates: dict[str, Node] = {}
     for node in await context.generate(context.root, settings.candidates, to_end=True):
-        candidates.setdefault(node.text.strip(), node)
+        if not node.rejected_by:
+            candidates.setdefault(context.answer_of(node).strip(), node)
     candidates.pop("", None)
     if not candidates:
-        raise RowError("the prompter wrote only empty candidates")
+        raise RowError("the prompter wrote only empty or rejected candidates")
 
     starts = await _survivors(
         {node: context.begin(node, candidate=text) for text, node in candidates.items()}
@@ -56,10 +57,12 @@ async def _rate(context: Context, candidate: Node, start: Node) -> None:
     answers = by_score(await context.expand(start, settings.answers, to_end=True))
     candidate.details = {
         "prompt": context.prompt_of(start),
-        "perplexity": await context.perplexity(start, candidate.text.strip()),
-        "answers": to_builtins(list(map(to_result, answers))),
+        "perplexity": await context.perplexity(start, context.answer_of(candidate).strip()),
+        "answers": to_builtins(list(map(context.result_of, answers))),
     }
-    counted = answers[:1] if settings.aggregate == "best" else answers
+    candidate.rejected_by = answers[0].rejected_by
+    passing = [answer for answer in answers if not answer.rejected_by]
+    counted = passing[:1] if settings.aggregate == "best" else passing
     if scores := [answer.score for answer in counted if answer.score]:
         parts = {name: fmean(score.parts[name] for score in scores) for name in scores[0].parts}
         truncated = any(score.truncated for score in scores)

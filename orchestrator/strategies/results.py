@@ -61,7 +61,8 @@ def finalists(context: Context, running: Iterable[Node] = ()) -> list[Node]:
     first = [node for node in nodes if node.has_ended or node in running]
     others = [node for node in nodes if not (node.has_ended or node in running or node.children)]
     others.sort(key=lambda node: -node.depth)
-    return commit(context, varied(first + others, context.settings, context.settings.results))
+    ranked = sorted(first + others, key=lambda node: bool(node.rejected_by))
+    return commit(context, varied(ranked, context.settings, context.settings.results))
 
 
 def commit(context: Context, results: list[Node]) -> list[Node]:

@@ -36,10 +36,11 @@ async def _rounds(context: Context, budget: int) -> Rounds:
             yield search.levels[-1]
             continue
         yield [node]
-        if settings.target is None or search.budget < _MIN_WIDTH * node.depth:
-            return
-        num_missing -= node.value >= settings.target
-        if not num_missing:
+        if not node.rejected_by:
+            if settings.target is None:
+                return
+            num_missing -= node.value >= settings.target
+        if not num_missing or search.budget < _MIN_WIDTH * node.depth:
             return
         search = _Search(context, search.budget, keep=num_missing)
 

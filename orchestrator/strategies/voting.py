@@ -16,8 +16,9 @@ def elect(context: Context) -> list[Node]:
     voters: dict[str | None, list[Node]] = defaultdict(list)
     for node in by_score(context.root.children):
         # The last thing in a response that was cut off is no answer.
-        is_whole = node.step.finish != "length"
-        voters[answer_in(node.text, settings.answer_pattern) if is_whole else None].append(node)
+        counts = node.step.finish != "length" and not node.rejected_by
+        answer = answer_in(context.answer_of(node), settings.answer_pattern) if counts else None
+        voters[answer].append(node)
     abstainers = voters.pop(None, [])
     # A score is read as log-odds, and its probability is the weight of its vote.
     is_weighted = settings.vote == "weighted"

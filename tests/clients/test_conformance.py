@@ -5,6 +5,7 @@ from statistics import fmean
 
 import pytest
 
+from loomwork.clients.chat_template import ChatTemplate
 from loomwork.clients.connect import connect
 from loomwork.clients.errors import JobError, RequestRejected
 from loomwork.clients.http import Transport, open_session
@@ -66,7 +67,7 @@ async def test_tokenizes(model):
     tokenizer = model.tokenizer
     assert await tokenizer.encode("Once upon a time") == [6403, 1980, 253, 655]
     assert await tokenizer.decode(await tokenizer.encode(PARIS + "é 日本")) == PARIS + "é 日本"
-    frame = await tokenizer.chat_frame()
+    frame = await ChatTemplate(tokenizer).frame()
     framed = await tokenizer.encode(frame.before + "Hi" + frame.after)
     assert framed == await tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
     assert frame.after == "<|im_end|>\n<|im_start|>assistant\n"

@@ -8,10 +8,12 @@ from loomwork.clients.requests import Sampling
 from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.job_file import load_job
 from loomwork.orchestrator.journal import Journal
+from loomwork.orchestrator.jury import Jury
 from loomwork.orchestrator.progress import Progress
 from loomwork.orchestrator.prompts import RowPrompt
 from loomwork.orchestrator.scene import Scene
 from loomwork.orchestrator.scorers import Case
+from loomwork.orchestrator.settings.gate import BaseScorerSettings
 from loomwork.orchestrator.strategies import STRATEGIES
 from loomwork.orchestrator.tree import Score, Step
 
@@ -53,7 +55,8 @@ class ToyWriter:
 class ToyScorer:
     weight = 1.0
 
-    def __init__(self, value, jitter):
+    def __init__(self, value, jitter, least):
+        self.settings = BaseScorerSettings(required=least is not None, min=least)
         self._value = value
         self._jitter = jitter
 
@@ -79,8 +82,9 @@ def drawing(letters, seed=0):
     return lambda parent, i: random.Random(f"{seed} {parent.key} {i}").choice(letters)
 
 
-def toy_context(value=noise, *, depth=5, seed=0, jitter=0, write=None, **settings):
-    job = {"generator": {"max_tokens": depth, "step_tokens": 1}, "scorer": [{"questions": ["?"]}]}
+def toy_context(value=noise, *, depth=5, seed=0, jitter=0, write=None, least=None, **settings):
+    scorer = {"questions": ["?"], "required": least is not None}
+    job = {"generator": {"max_tokens": depth, "step_tokens": 1}, "scorer": [scorer]}
     writer = ToyWriter(depth, jitter, write)
     return Context(
         seed=seed,
@@ -88,7 +92,7 @@ def toy_context(value=noise, *, depth=5, seed=0, jitter=0, write=None, **setting
         settings=load_job(job | {"search": settings}).search,
         scene=Scene(Case("", {}, None), writer.prompt, writer),
         open_scene=None,
-        scorers=[ToyScorer(value, jitter)],
+        jury=Jury([ToyScorer(value, jitter, least)]),
         next_tokens=None,
         journal=Journal({}, lambda place, entry: None),
         progress=Progress(),

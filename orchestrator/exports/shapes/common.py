@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import msgspec
+
 from loomwork.clients.errors import JobError
+from loomwork.clients.requests import Message
+from loomwork.clients.tool_calls import read_calls
 from loomwork.orchestrator.exports.options import Options
 from loomwork.orchestrator.exports.report import Report
 from loomwork.orchestrator.exports.runs import Response, Run
 from loomwork.orchestrator.exports.sieve import Sieve
-from loomwork.orchestrator.prompts import transcript
+from loomwork.orchestrator.messages import transcript
 
 type Example = dict[str, Any]
 
@@ -17,6 +21,7 @@ class Shaping:
         for run in runs:
             _check(options, run)
         self.options = options
+        self.runs = runs
         self.sieve = sieve
         self.report = report
         # TRL has no conversational form of stepwise data.
@@ -33,21 +38,31 @@ class Shaping:
         return f"{text}\n" if messages else text
 
     def completion(self, response: Response) -> object:
-        if self._is_conversational:
-            return [{"role": "assistant", "content": response.text}]
-        return response.text
+        if not self._is_conversational:
+            return response.text
+        message: Message = {"role": "assistant", "content": response.text}
+        content, calls = read_calls(response.answer)
+        if calls and "tools" in response.framing:
+            thought = response.text.removesuffix(response.answer)
+            message |= {"content": thought + content, "tool_calls": calls}
+        return [message]
+
+    def framing(self, response: Response) -> Example:
+        """As TRL takes it. The tools are JSON text, which any table holds unchanged."""
+        framing = response.framing if self._is_conversational else {}
+        if "tools" in framing:
+            framing["tools"] = msgspec.json.encode(framing["tools"]).decode()
+        return framing
+
+    def exchange(self, response: Response) -> Example:
+        example = {"prompt": self.prompt(response), "completion": self.completion(response)}
+        return example | self.framing(response)
 
 
 def _check(options: Options, run: Run) -> None:
-    scorers, format = run.job.scorer, options.format
-    if not scorers and (format in ("dpo", "kto", "prm") or options.min_score is not None):
+    format = options.format
+    if not run.job.scorer and (format in ("dpo", "kto", "prm") or options.min_score is not None):
         need = format if options.min_score is None else "--min-score"
         raise JobError(f"{need} needs scores, and the run in {run.folder} had no scorer")
     if format == "prm" and run.job.search.strategy == "enumerate":
         raise JobError("prm needs a search in steps, and enumerate scores only whole completions")
-    is_log_odds = all(scorer.kind in ("questions", "bayesian") for scorer in scorers)
-    if format in ("kto", "prm") and options.threshold is None and not is_log_odds:
-        raise JobError(
-            f"{format} needs --threshold, the least score that is labelled true: the scores in "
-            f"{run.folder} are not a judge's log-odds, for which 0 is the default"
-        )

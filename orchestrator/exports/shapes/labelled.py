@@ -1,34 +1,61 @@
 """The shapes that label every response in a tree, or every step, as good or bad."""
 
+import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from loomwork.orchestrator.exports.runs import Response, Row, TreeNode, by_prompt, by_source
+from loomwork.clients.errors import JobError
+from loomwork.orchestrator.exports.options import Options
+from loomwork.orchestrator.exports.runs import Response, Row, Run, by_prompt, by_source
 from loomwork.orchestrator.exports.shapes.common import Example, Shaping
 from loomwork.orchestrator.exports.sieve import Sieve
 
 
+class _Rule(NamedTuple):
+    threshold: float
+    is_by_outcomes: bool
+
+
+def _rule_for(options: Options, run: Run) -> _Rule:
+    """Where scores have no natural threshold, what passes the gates is good."""
+    kinds, labels = {scorer.kind for scorer in run.job.scorer}, options.labels
+    if run.job.search.strategy == "rollouts":  # it scores no step
+        labels = labels or "outcomes"
+    rates_steps = options.format == "prm" and labels != "outcomes" and "process_reward" in kinds
+    if options.threshold is not None or rates_steps or kinds <= {"questions", "bayesian"}:
+        return _Rule(options.threshold or 0, labels == "outcomes")
+    if labels != "score" and any(scorer.has_gate for scorer in run.job.scorer):
+        return _Rule(-math.inf, True)
+    raise JobError(
+        f"{options.format} needs --threshold, the least score that is labelled true: the scores in "
+        f"{run.folder} are not a judge's log-odds, for which 0 is the default"
+    )
+
+
 def kto(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
-    sieve, threshold = shaping.sieve, shaping.options.threshold or 0
+    sieve, rules = shaping.sieve, {run: _rule_for(shaping.options, run) for run in shaping.runs}
     counts = shaping.report.labels = {True: 0, False: 0}
     for repeats in by_source(rows):
         leaves = (each for row in repeats for each in row.leaves())
         for group in by_prompt(sieve.sift(leaves)).values():
             for response in sieve.without_copies(group):
-                counts[label := response.is_good(threshold)] += 1
-                prompt, completion = shaping.prompt(response), shaping.completion(response)
-                yield {"prompt": prompt, "completion": completion, "label": label}
+                counts[label := response.is_good(rules[response.row.run].threshold)] += 1
+                yield shaping.exchange(response) | {"label": label}
 
 
 def prm(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
-    sieve, threshold = shaping.sieve, shaping.options.threshold or 0
-    choose = _by_outcomes if shaping.options.labels == "outcomes" else _by_scores
+    sieve, rules = shaping.sieve, {run: _rule_for(shaping.options, run) for run in shaping.runs}
     counts = shaping.report.labels = {True: 0, False: 0}
     for row in rows:
-        branches, good_nodes = choose(row, threshold, sieve)
+        threshold, is_by_outcomes = rules[row.run]
+        branches, good = (_by_outcomes if is_by_outcomes else _by_scores)(row, threshold, sieve)
         for group in by_prompt(branches).values():
             for branch in sieve.without_copies(group):
-                texts, nodes = _steps(branch)
-                labels = [node.node in good_nodes for node in nodes]
+                if (rated := branch.path[-1].step_scores) and not is_by_outcomes:
+                    steps = [(end, score >= threshold) for end, score in rated]
+                else:
+                    steps = [(n.keep + len(n.text), n.node in good) for n in branch.path[1:]]
+                texts, labels = _cut(branch, steps)
                 for label in labels:
                     counts[label] += 1
                 yield {"prompt": shaping.prompt(branch), "completions": texts, "labels": labels}
@@ -43,7 +70,8 @@ def _by_scores(row: Row, threshold: float, sieve: Sieve) -> tuple[list[Response]
         steps = leaf.path[1:]
         scores = {node.node: node.score for node in steps if node.score is not None}
         leaf.is_judged_whole = not any(node.truncated for node in steps)
-        if leaf.score is not None and len(scores) < len(steps):
+        is_rated = leaf.path[-1].step_scores or len(scores) + leaf.is_rejected == len(steps)
+        if (leaf.score is not None or leaf.is_rejected) and not is_rated:
             sieve.taken["unscored-step"] += 1
         elif sieve.passes(leaf, may_be_unfinished=not leaf.has_ended):
             branches.append(leaf)
@@ -56,16 +84,25 @@ def _by_outcomes(row: Row, threshold: float, sieve: Sieve) -> tuple[list[Respons
     """A step is good if any finished response that goes through it is."""
     whole = row.leaves()
     good = [leaf for leaf in whole if leaf.is_good(threshold) and not sieve.flaw(leaf)]
+    if row.run.job.search.strategy == "rollouts":
+        # A failed probe is one draw, and says too little of its own steps.
+        probes = {
+            id(e) for e in whole if e.is_rejected and not (e.path[-1].details or sieve.flaw(e))
+        }
+        sieve.taken["unlocated"] += len(probes)
+        whole = [leaf for leaf in whole if id(leaf) not in probes]
     return sieve.sift(whole), {node.node for leaf in good for node in leaf.path}
 
 
-def _steps(response: Response) -> tuple[list[str], list[TreeNode]]:
-    """Texts that join to the response. A stop string can take back the end of an earlier step."""
-    texts, nodes, end = [], [], len(response.text)
-    for node in reversed(response.path[1:]):
-        start = 0 if node is response.path[1] else min(node.keep, end)
-        if start < end:
-            texts.append(response.text[start:end])
-            nodes.append(node)
-        end = start
-    return texts[::-1], nodes[::-1]
+def _cut(response: Response, steps: list[tuple[int, bool]]) -> tuple[list[str], list[bool]]:
+    """Texts that join to the response, from where each step ends in it, and their labels.
+
+    A stop string can take back the end of an earlier step, and a dropped thought whole steps.
+    """
+    texts, labels, start = [], [], 0
+    for end, label in steps:
+        if text := response.text[start : max(start, end - response.num_dropped)]:
+            texts.append(text)
+            labels.append(label)
+            start += len(text)
+    return texts, labels

@@ -24,6 +24,7 @@ def dpo(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
                 "prompt": shaping.prompt(chosen),
                 "chosen": shaping.completion(chosen),
                 "rejected": shaping.completion(rejected),
+                **shaping.framing(chosen),
             }
     if count:
         share = num_longer / count
@@ -39,14 +40,14 @@ def _pairs(repeats: list[Row], shaping: Shaping) -> Iterator[tuple[Response, Res
     leaves = (each for row in repeats for each in row.leaves())
     if repeats[0].run.is_vote:  # a response with the winning answer is no worse than another
         leaves = (each for each in leaves if each.is_outvoted)
-    others = by_prompt(each for each in leaves if not sieve.flaw(each))
+    others = by_prompt(each for each in leaves if not sieve.flaw(each, is_rival=True))
     for key, group in results.items():
         rivals = unlike(sorted(others.get(key, ()), key=_VALUE, reverse=True))
         rejected = set[str]()
         for chosen in sieve.without_copies(sorted(group, key=_VALUE, reverse=True)):
             if chosen.text in rejected:
                 continue
-            is_fit = chosen.has_ended and not chosen.is_outvoted
+            is_fit = chosen.has_ended and chosen.is_good(-math.inf)
             is_pair = is_fit and rivals and rivals[-1].text != chosen.text
             if not is_pair or (lead := chosen.value - rivals[-1].value) <= 0:
                 sieve.taken["unpaired"] += 1

@@ -12,7 +12,13 @@ def flat_rows(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
     for row in rows:
         record = row.record
         for response in shaping.sieve.sift(row.results()):
-            own = {**(response.columns or {}), "response": response.text, "score": response.score}
+            own: Example = dict(response.columns or {})
+            if response.thinking is not None:
+                own["thinking"] = response.thinking
+            # As a value for a template, it has no use for the space that joins it to its prompt.
+            is_listed = row.run.job.search.strategy == "enumerate"
+            own["response"] = response.answer.lstrip() if is_listed else response.answer
+            own["score"] = response.score
             own |= {f"score: {name}": value for name, value in response.result["scores"].items()}
             own |= {"logprob": response.result["logprob"], "finish": response.finish}
             own |= {name: record[name] for name in _PLACE if name in record}
@@ -25,7 +31,7 @@ def flat_rows(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
 def sft(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
     for row in rows:
         for response in shaping.sieve.sift(row.results()):
-            yield {"prompt": shaping.prompt(response), "completion": shaping.completion(response)}
+            yield shaping.exchange(response)
 
 
 def trees(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:

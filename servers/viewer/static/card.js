@@ -30,6 +30,7 @@ export function createCard(node, tree, layout) {
       !layout.isCompact && node.finish && h("span.quiet", node.finish),
       !layout.isCompact && meter(node.score, tree.scores),
       isScreenedOut(node) && h("span.quiet", layout.isCompact ? "out" : "screened out"),
+      node.rejected_by && h("span.quiet", layout.isCompact ? "out" : "rejected"),
       node.score !== null && h("b", score(node.score)),
       showsLogprob && h("span.quiet", { title: "The step's logprob" }, score(node.logprob)),
     ),

@@ -55,7 +55,8 @@ export function tip(node) {
   return end;
 }
 
-export const isScreenedOut = (node) => node.score === null && Object.keys(node.scores).length > 0;
+export const isScreenedOut = (node) =>
+  node.score === null && !node.rejected_by && Object.keys(node.scores).length > 0;
 
 /** The root, or in propose the place at which the answers to a candidate begin. */
 export const isStart = (node) =>

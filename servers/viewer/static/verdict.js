@@ -5,6 +5,7 @@ import { isScreenedOut, isStart } from "./tree.js";
 
 export function verdict(node, job) {
   if (isStart(node)) return "";
+  if (node.rejected_by) return `Rejected by ${node.rejected_by}.`;
   if (isScreenedOut(node)) {
     const asked = counted(Object.keys(node.scores).length, "score");
     return `Screened out: it was behind its rivals after ${asked}, so no more was asked.`;
