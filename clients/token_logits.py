@@ -4,4 +4,11 @@ from msgspec import Struct
 
 
 class TokenLogits(Struct, frozen=True, tag=True):
-    """Read the outputs of a token classifier's head, before any softmax."""
+    """Read a token classifier's outputs, before any softmax, wherever a prompt has `token_id`.
+
+    The reading holds those of the first place, then those of the second, and so on. The places go
+    by a token rather than by number, so that unlike prompts can share a query, and so a batch.
+    """
+
+    token_id: int
+    num_outputs: int

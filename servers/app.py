@@ -14,10 +14,11 @@ from prometheus_client import CollectorRegistry, generate_latest
 from loomwork.clients import wire
 from loomwork.clients.chat_wire import ChatRequest
 from loomwork.clients.errors import RequestRejected
+from loomwork.clients.pooling_wire import PoolingRequest
 from loomwork.servers.engine.core import Engine
 from loomwork.servers.engine.loop import EngineLoop
 from loomwork.servers.metrics import EngineCollector
-from loomwork.servers.routes import chat, classify, completions, tokens
+from loomwork.servers.routes import chat, classify, completions, pooling, tokens
 from loomwork.servers.routes.generation import Generation
 
 _MAX_BODY_BYTES = 256 * 2**20
@@ -37,6 +38,7 @@ def create_app(engines: Mapping[str, Engine], loop: EngineLoop, api_key: str) ->
         "/tokenize": partial(routes.translate, wire.TokenizeRequest, tokens.tokenize),
         "/detokenize": partial(routes.translate, wire.DetokenizeRequest, tokens.detokenize),
         "/classify": routes.classify,
+        "/pooling": routes.pool,
     }
     gets = {"/v1/models": routes.models, "/health": routes.health, "/metrics": routes.metrics}
     app.add_routes([*map(web.post, posts, posts.values()), *map(web.get, gets, gets.values())])
@@ -84,6 +86,10 @@ class _Routes:
         sequences = classify.to_sequences(body, engine)
         await self._loop.complete(engine, sequences)
         return _reply(classify.to_reply(body, engine, sequences))
+
+    async def pool(self, request: web.Request) -> web.Response:
+        body, engine = await self._read(request, PoolingRequest)
+        return _reply(await pooling.answer(body, engine, partial(self._loop.complete, engine)))
 
     async def translate[B: _NamesModel](
         self, body_type: type[B], answer: Callable[[B, Engine], object], request: web.Request

@@ -25,16 +25,24 @@ type _Write = Callable[[str, str], Awaitable[Draft[Tokens]]]
 type Fitted = list[tuple[Tokens, bool]]  # for each response, and whether it was cut
 
 
+def tokenizer_of(model: Model, kind: str) -> RemoteTokenizer:
+    if model.abilities.dialect != "vllm":
+        raise JobError(
+            f'kind = "{kind}" needs vLLM or the local process, but the server of '
+            f"{model.name} speaks {model.abilities.dialect}"
+        )
+    assert model.tokenizer
+    return model.tokenizer
+
+
+def max_tokens_of(model: Model) -> int:
+    return model.context_tokens - 1  # a server wants room to write one
+
+
 class Exchanges:
     def __init__(self, model: Model, kind: str) -> None:
-        if model.abilities.dialect != "vllm":
-            raise JobError(
-                f'kind = "{kind}" needs vLLM or the local process, but the server of '
-                f"{model.name} speaks {model.abilities.dialect}"
-            )
-        assert model.tokenizer
-        self._tokenizer: RemoteTokenizer = model.tokenizer
-        self._max_tokens = model.context_tokens - 1  # a server wants room to write one
+        self._tokenizer = tokenizer_of(model, kind)
+        self._max_tokens = max_tokens_of(model)
 
     async def templated(self, template: Template, case: Case, responses: Sequence[str]) -> Fitted:
         columns = column_texts(template, case.row, CASE_FIELDS)
@@ -53,20 +61,20 @@ class Exchanges:
         """With the assistant's turn closed."""
 
         async def write(prompt: str, response: str) -> Draft[Tokens]:
-            turns = last_turns(_messages(case), len(prompt))
+            turns = last_turns(messages_of(case), len(prompt))
             turns.append({"role": "assistant", "content": response})
             turns = await self._tokenizer.escape_messages(turns)
             token_ids = await self._tokenizer.encode_chat(turns, is_open=False)
             return _draft(token_ids, len(prompt) + len(response))
 
-        return await self._fit(write, _contents(case), responses)
+        return await self._fit(write, contents_of(case), responses)
 
     async def replies(self, case: Case, responses: Sequence[str]) -> Fitted:
         """After the generation prompt, whose tokens a reply never changes."""
         tokenizer = self._tokenizer
 
         async def encode(prompt: str) -> list[int]:
-            turns = last_turns(_messages(case), len(prompt))
+            turns = last_turns(messages_of(case), len(prompt))
             return await tokenizer.encode_chat(await tokenizer.escape_messages(turns))
 
         async def write(prompt: str, response: str) -> Draft[Tokens]:
@@ -74,7 +82,7 @@ class Exchanges:
             reply = await tokenizer.encode_continuation(await tokenizer.escape(response))
             return _draft(before + reply, len(prompt) + len(response), len(before))
 
-        whole_ids = await encode(whole := _contents(case))
+        whole_ids = await encode(whole := contents_of(case))
         return await self._fit(write, whole, responses)
 
     async def continuations(self, case: Case, responses: Sequence[str]) -> Fitted:
@@ -98,12 +106,12 @@ class Exchanges:
         return await gather(cut_to_fit(write, prompt, each, self._max_tokens) for each in responses)
 
 
-def _messages(case: Case) -> Sequence[Message]:
+def messages_of(case: Case) -> Sequence[Message]:
     return case.messages or [{"role": "user", "content": case.prompt}]
 
 
-def _contents(case: Case) -> str:
-    return "".join(message["content"] for message in _messages(case))
+def contents_of(case: Case) -> str:
+    return "".join(message["content"] for message in messages_of(case))
 
 
 def _draft(token_ids: list[int], num_chars: int, start: int = 1) -> Draft[Tokens]:

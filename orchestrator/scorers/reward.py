@@ -8,11 +8,12 @@ from loomwork.clients.errors import JobError, Refused
 from loomwork.clients.log import log
 from loomwork.clients.model import Model
 from loomwork.clients.requests import ClassLogits, Prompt
+from loomwork.clients.token_head import rates_tokens
 from loomwork.orchestrator.access import resolve_chat
-from loomwork.orchestrator.logspace import logsumexp
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.scorers import Case, Scorer, try_out
 from loomwork.orchestrator.scorers.exchange import Exchanges, Fitted
+from loomwork.orchestrator.scorers.labels import Label
 from loomwork.orchestrator.settings.exchange import RewardSettings
 from loomwork.orchestrator.templates import Template
 from loomwork.orchestrator.tree import Score
@@ -28,20 +29,25 @@ class RewardScorer:
         self.weight = settings.weight
         self._model = model
         self._exchanges = exchanges
-        self._is_softmax = head.is_softmax
-        self._index = _output_index(settings.label, head, model.name)
+        self._label = Label(settings.label, head, model.name)
 
     @classmethod
     async def create(cls, settings: RewardSettings, model: Model, ticket: Ticket) -> Self:
         exchanges = Exchanges(model, settings.kind)
         try:
             head = await find_head(model)
-        except Refused as error:
-            raise JobError(f"{model.name} is not served as a classifier: {error}") from error
+        except JobError as error:
+            if await rates_tokens(model):
+                raise JobError(
+                    f'{model.name} rates tokens, not whole texts: set kind = "process_reward"'
+                ) from error
+            if isinstance(error, Refused):
+                raise JobError(f"{model.name} is not served as a classifier: {error}") from error
+            raise
         chat = not settings.template and await resolve_chat(model, settings.chat, "scorer.chat")
         scorer = cls(settings.model_copy(update={"chat": chat}), model, exchanges, head)
         await try_out(scorer.score, settings.columns, ticket, f"the reward model {model.name}")
-        log.info("reward", model=model.name, chat_template=chat, output=scorer._index)
+        log.info("reward", model=model.name, chat_template=chat, output=scorer._label.index)
         return scorer
 
     async def score(self, case: Case, responses: Sequence[str]) -> list[Score]:
@@ -51,7 +57,7 @@ class RewardScorer:
         readings = await case.ticket.read(self._model, prompts, _LOGITS)
         scores = []
         for reading, (_, is_cut) in zip(readings, fitted, strict=True):
-            value = self._value(reading.logprobs)
+            value = self._label.log_odds(reading.logprobs)
             scores.append(Score(value, {"reward": value}, {}, is_cut, reading.num_prompt_tokens))
         return scores
 
@@ -69,27 +75,3 @@ class RewardScorer:
                 Template(self.settings.template), case, responses
             )
         return await self._exchanges.continuations(case, responses)
-
-    def _value(self, logits: list[float]) -> float:
-        i = self._index
-        return logits[i] - (logsumexp(logits[:i] + logits[i + 1 :]) if self._is_softmax else 0)
-
-
-def _output_index(label: str | int | None, head: Head, model: str) -> int:
-    if label is None and head.num_outputs == 1:
-        return 0
-    if isinstance(label, int) and label < head.num_outputs:
-        return label
-    if isinstance(label, str):
-        for spell in (str, str.casefold):
-            for index, name in head.labels.items():
-                if spell(name) == spell(label):
-                    return index
-    known = ", ".join(f"{index} is {name!r}" for index, name in head.labels.items())
-    if len(head.labels) < head.num_outputs:
-        known = (
-            f"its server names only those that won on a few trial texts ({known or 'none'}), so "
-            "give any other by its index in the id2label of the model's config.json"
-        )
-    fault = "choose one with scorer.label" if label is None else f"scorer.label is {label!r}"
-    raise JobError(f"{fault}. {model} has labels 0 to {head.num_outputs - 1}: {known}")

@@ -37,8 +37,7 @@ def _check_label(label: Any) -> Any:
     return label
 
 
-class RewardSettings(ExchangeSettings):
-    kind: Literal["reward"]
+class HeadSettings(ExchangeSettings):
     label: Annotated[str | int | None, BeforeValidator(_check_label)] = None
 
     @model_validator(mode="after")
@@ -46,3 +45,7 @@ class RewardSettings(ExchangeSettings):
         if self.model is None and not self.servers:
             raise ValueError("a reward scorer needs a model or servers of its own")
         return self
+
+
+class RewardSettings(HeadSettings):
+    kind: Literal["reward"]

@@ -6,7 +6,7 @@ import torch
 
 from loomwork.clients.wire import Task
 
-AUTO_CLASSES = {
+_AUTO_CLASSES = {
     "causal": "AutoModelForCausalLM",
     "encoder-decoder": "AutoModelForSeq2SeqLM",
     "classifier": "AutoModelForSequenceClassification",
@@ -54,16 +54,32 @@ _NO_LIMIT = 10**9  # a tokenizer states a longer one when it has none
 
 def task_of(config: Any) -> Task:
     names = config.architectures or ()
-    own = getattr(config, "auto_map", {}).keys() & AUTO_CLASSES.values()
+    own = getattr(config, "auto_map", {}).keys() & _AUTO_CLASSES.values()
     is_named_so = any(name.endswith("ForSequenceClassification") for name in names)
-    if is_named_so or own == {AUTO_CLASSES["classifier"]}:
+    if is_named_so or classifies_tokens(config) or own == {_AUTO_CLASSES["classifier"]}:
         return "classifier"
     return "encoder-decoder" if config.is_encoder_decoder else "causal"
 
 
+def classifies_tokens(config: Any) -> bool:
+    """Whether a classifier has outputs for each token, rather than for a whole text."""
+    names = config.architectures or ()
+    return is_qwen_prm(config) or any(name.endswith("ForTokenClassification") for name in names)
+
+
+def is_qwen_prm(config: Any) -> bool:
+    return "Qwen2ForProcessRewardModel" in (config.architectures or ())
+
+
+def auto_class(config: Any) -> str:
+    if classifies_tokens(config):
+        return "AutoModelForTokenClassification"
+    return _AUTO_CLASSES[task_of(config)]
+
+
 def brings_code(config: Any) -> bool:
     """Whether it has a forward pass of its own, which transformers prefers if it is trusted."""
-    return AUTO_CLASSES[task_of(config)] in getattr(config, "auto_map", {})
+    return auto_class(config) in getattr(config, "auto_map", {})
 
 
 def runs_on_the_trie(config: Any) -> bool:

@@ -79,8 +79,8 @@ class Engine:
     def _decide(self, logits: Tensor, rows: dict[Sequence, int]) -> dict[Sequence, Outcome]:
         nan = f"the model gave NaN on {self.description}; use a wider dtype"
         if self.task == "classifier":
-            values = [each if math.isfinite(sum(each)) else nan for each in logits.tolist()]
-            return {sequence: values[row] for sequence, row in rows.items()}
+            found = _class_logits(logits, rows).items()
+            return {sequence: own if math.isfinite(sum(own)) else nan for sequence, own in found}
         picks = pick_tokens(logits, list(rows.values()), list(rows), self._eos_token_ids)
         return {
             sequence: nan if math.isnan(pick.logprob) else pick
@@ -101,3 +101,11 @@ class Engine:
         )
         self._room = self._max_room
         return [sequence]
+
+
+def _class_logits(logits: Tensor, rows: dict[Sequence, int]) -> dict[Sequence, list[float]]:
+    """Off the trie, a token classifier gives those of each token, which are joined in order."""
+    if logits.dim() == 2:
+        values = logits.tolist()
+        return {sequence: values[row] for sequence, row in rows.items()}
+    return {each: logits[row, : len(each.prompt)].flatten().tolist() for each, row in rows.items()}

@@ -13,9 +13,10 @@ from loomwork.clients.errors import JobError
 from loomwork.clients.wire import Quantize, Task
 from loomwork.orchestrator.settings.models import LoadSettings
 from loomwork.servers.engine.architectures import (
-    AUTO_CLASSES,
     PADDED,
+    auto_class,
     brings_code,
+    is_qwen_prm,
     runs_on_the_trie,
     safe_dtype,
     task_of,
@@ -24,6 +25,7 @@ from loomwork.servers.engine.forward import ATTENTION_NAME, Forward, stock_forwa
 from loomwork.servers.engine.fused import FusedForward, can_fuse
 from loomwork.servers.engine.hardware import Hardware
 from loomwork.servers.engine.linear import replace_linear_layers
+from loomwork.servers.engine.qwen_prm import Qwen2ForProcessRewardModel
 from loomwork.servers.engine.sequence import Distribution
 
 
@@ -81,7 +83,7 @@ def _load(name: str, settings: LoadSettings, hardware: Hardware) -> LoadedModel:
 
         adapter = Adapter(name)
     base = adapter.base if adapter else name
-    config = AutoConfig.from_pretrained(base, trust_remote_code=trust)
+    config = _load_config(base, trust)
     tokenizer = _load_tokenizer(adapter.tokenizer if adapter else name, trust)
     if adapter:
         adapter.configure(config, tokenizer)
@@ -91,7 +93,7 @@ def _load(name: str, settings: LoadSettings, hardware: Hardware) -> LoadedModel:
     options = _placement(config, settings, hardware)
     if is_on_the_trie:
         options["attn_implementation"] = ATTENTION_NAME
-    network, report = getattr(transformers, AUTO_CLASSES[task]).from_pretrained(
+    network, report = _network_class(config).from_pretrained(
         base, config=config, trust_remote_code=trust, output_loading_info=True, **options
     )
     _check_whole(config, report, adapter, is_stock)
@@ -102,6 +104,10 @@ def _load(name: str, settings: LoadSettings, hardware: Hardware) -> LoadedModel:
     if adapter:
         network = adapter.apply(network, is_whole and not getattr(network, "is_quantized", False))
     network.eval().requires_grad_(False)
+    if is_qwen_prm(config):
+        network.flatten_head()
+    elif is_on_the_trie and task == "classifier" and not hasattr(network, "score"):
+        network.score = network.classifier  # as GPT-2's token classifier calls its head
 
     forward = stock_forward(network, task == "classifier") if is_on_the_trie else None
     if is_whole and is_on_the_trie and can_fuse(network):
@@ -113,6 +119,19 @@ def _load(name: str, settings: LoadSettings, hardware: Hardware) -> LoadedModel:
     facts = [where, str(options["dtype"]).removeprefix("torch."), settings.quantize]
     description = ", ".join(filter(None, facts))
     return LoadedModel(network, tokenizer, task, forward, may_pad, settings.quantize, description)
+
+
+def _load_config(name: str, trust_remote_code: bool) -> Any:
+    config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    if is_qwen_prm(config):  # stock layers need a stock configuration, even if its own is trusted
+        return transformers.Qwen2Config.from_pretrained(name, num_labels=2)
+    return config
+
+
+def _network_class(config: Any) -> Any:
+    if is_qwen_prm(config):
+        return Qwen2ForProcessRewardModel
+    return getattr(transformers, auto_class(config))
 
 
 def _check_whole(config: Any, report: dict[str, Any], adapter: Any, is_stock: bool) -> None:

@@ -1,7 +1,11 @@
 """Small models with random weights, saved as users' models are."""
 
+import json
+
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer
+from safetensors.torch import save_file
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaTokenizer, Qwen2Tokenizer
 
 TINY = {
     "hidden_size": 32,
@@ -63,3 +67,33 @@ def save_tiny(folder, architecture, tokenizer=None, head=AutoModelForCausalLM, *
     model.save_pretrained(folder)
     (tokenizer or sentencepiece_tokenizer()).save_pretrained(folder)
     return model
+
+
+def qwen_tokenizer():
+    """Bytes, and a merge that hides a new line in the token before it, as Qwen's has. No BOS."""
+    pieces = [*sorted(ByteLevel.alphabet()), ".\u010a", "<|endoftext|>"]
+    vocab = {piece: i for i, piece in enumerate(pieces)}
+    tokenizer = Qwen2Tokenizer(vocab=vocab, merges=[(".", "\u010a")])
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<extra_0>"], special_tokens=True)
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{{ '<|im_start|>assistant\n' if add_generation_prompt else '<|endoftext|>' }}"
+    )
+    return tokenizer
+
+
+def save_qwen_prm(folder, **shape):
+    """Laid out as Qwen2.5-Math-PRM is, less its code. Returns a plain pass from ids to logits."""
+    body = save_tiny(folder, "qwen2", qwen_tokenizer(), AutoModel, **shape)
+    size, linear = body.config.hidden_size, torch.nn.Linear
+    score = torch.nn.Sequential(linear(size, size), torch.nn.ReLU(), linear(size, 2))
+    parts = {"model": body, "score": score, "lm_head": linear(size, 300, bias=False)}
+    save_file(torch.nn.ModuleDict(parts).state_dict(), folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["architectures"] = ["Qwen2ForProcessRewardModel"]
+    config["auto_map"] = {
+        "AutoConfig": "configuration_qwen2_rm.Qwen2RMConfig",
+        "AutoModel": "modeling_qwen2_rm.Qwen2ForProcessRewardModel",
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return torch.inference_mode()(lambda ids: score(body(torch.tensor([ids]))[0][0]))

@@ -52,6 +52,8 @@ class ToyLanguage(ToyServer):
 
 
 class ToyClassifier(ToyServer):
+    path = "/classify"
+
     def __init__(self):
         super().__init__()
         self.logits = lambda text: [text.count("z") - 0.5]
@@ -69,7 +71,7 @@ class ToyClassifier(ToyServer):
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/detokenize", self._detokenize)
-        app.router.add_post("/classify", self._classify)
+        app.router.add_post(self.path, self._classify)
         runner = web.AppRunner(app, shutdown_timeout=0.1)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -106,4 +108,34 @@ class ToyClassifier(ToyServer):
             data[-1]["num_classes"] = len(values)
         count = sum(map(len, prompts))
         usage = {"prompt_tokens": count, "completion_tokens": 0, "total_tokens": count}
+        return web.json_response({"model": "toy", "data": data[::-1], "usage": usage})
+
+
+class ToyTokenClassifier(ToyClassifier):
+    """Like vLLM, it ignores `at_token_id`. Its log-odds are the z's so far, less the b's."""
+
+    path = "/pooling"
+
+    def __init__(self):
+        super().__init__()
+        self.logits = lambda text: [text.count("b"), text.count("z")]
+        self.activation = softmax
+        self.step_tag = None
+        self.spoil = lambda rows: rows
+
+    def scorer(self, **settings):
+        return super().scorer(kind="process_reward", separator="\n", bos="") | settings
+
+    async def _classify(self, request):
+        body = await request.json()
+        use_activation = body.get("use_activation", True) if self.knows_use_activation else True
+        listed = [encode(body["input"])] if isinstance(body["input"], str) else body["input"]
+        self.classified += listed
+        data = []
+        for index, prompt in enumerate(listed):
+            places = [i for i, token in enumerate(prompt) if self.step_tag in (None, token)]
+            rows = [self.logits(decode(prompt[: i + 1])) for i in places]
+            rows = list(map(self.activation, rows)) if use_activation else rows
+            data.append({"index": index, "data": self.spoil(rows)})
+        usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
         return web.json_response({"model": "toy", "data": data[::-1], "usage": usage})
