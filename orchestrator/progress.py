@@ -30,6 +30,7 @@ class Progress:
     num_nodes: int = 0
     num_generated_tokens: int = 0
     live_shares: dict[int, float] = field(default_factory=dict)  # of each live row's budget
+    budget_is_a_cap: bool = False  # far above what a row takes, so that its share says nothing
 
     @property
     def seconds(self) -> float:
@@ -37,7 +38,8 @@ class Progress:
 
     @property
     def seconds_left(self) -> float | None:
-        under_way = sum(min(share, 1) for share in self.live_shares.values())
+        shares = () if self.budget_is_a_cap else self.live_shares.values()
+        under_way = sum(min(share, 1) for share in shares)
         if self.total_rows is None or not self.num_new_rows + under_way:
             return None
         rows_left = max(0, self.total_rows - self.statuses.total() - under_way)

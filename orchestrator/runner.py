@@ -50,6 +50,7 @@ async def run_job(
             job = resume.continued(job, store.job)
         job = await with_default_model(job, provider)
         progress.statuses.update(store.statuses)
+        progress.budget_is_a_cap = bool(job.generator.step_delimiter)
         if input.num_rows is not None:
             progress.total_rows = job.input.num_searches(input.num_rows)
         pending = _unfinished(input, job, store, progress)

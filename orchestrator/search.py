@@ -23,7 +23,7 @@ from loomwork.orchestrator.records import (
 )
 from loomwork.orchestrator.scene import Writer
 from loomwork.orchestrator.scheduler import Ticket
-from loomwork.orchestrator.settings.search import STEPWISE
+from loomwork.orchestrator.settings.search import STEERING
 from loomwork.orchestrator.strategies import Strategy
 from loomwork.orchestrator.strategies.results import by_score, commit, varied
 from loomwork.orchestrator.tree import Node
@@ -72,10 +72,10 @@ class Searcher:
             record.status, chosen = "rejected", finished
         if not context.keeps_order:
             chosen = sorted(chosen, key=lambda node: -node.value)
-        is_stepwise = self.job.search.strategy in STEPWISE
+        is_steered = self.job.search.strategy in STEERING
         for node in chosen:
             share = num_searched.get(node, node.num_tokens) / (node.num_tokens or 1)
-            record.results.append(context.result_of(node, round(share, 3) if is_stepwise else None))
+            record.results.append(context.result_of(node, round(share, 3) if is_steered else None))
         record.collaboration = count_routes(node.step for node in context.nodes)
         tree = context.describe(chosen)
         for node in context.nodes:
@@ -96,7 +96,7 @@ class Searcher:
     def _passing(self, context: Context, finished: list[Node]) -> list[Node]:
         """A search in steps learns late that a result fails. Another in its tree may pass."""
         passing = [node for node in finished if not node.rejected_by]
-        if len(passing) == len(finished) or self.job.search.strategy not in STEPWISE:
+        if len(passing) == len(finished) or self.job.search.strategy not in STEERING:
             return passing
         ended = (node for node in context.nodes if node.has_ended and node not in passing)
         ranked = passing + by_score(node for node in ended if node.value > -math.inf)

@@ -9,7 +9,8 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 from loomwork.orchestrator.settings.enumeration import EnumerateSettings
 from loomwork.orchestrator.settings.section import Count, Text
 
-STEPWISE = ("shuttle", "weave", "beam", "particle", "mcts", "rollouts")
+STEERING = ("shuttle", "weave", "beam", "particle", "mcts")  # by the scores of unfinished responses
+STEPWISE = (*STEERING, "rollouts")
 BUILT_IN = (*STEPWISE, "best_of_n", "enumerate", "propose", "score")
 
 _WEAVES_OWN = {"n_expand", "round_budget", "beam_width", "max_lookahead"}

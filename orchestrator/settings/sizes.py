@@ -24,6 +24,7 @@ def sized(search: SearchSettings, generator: GeneratorSettings, has_scorer: bool
     usual_subtrees = results if has_one_line and search.diversity else 1
     if strategy == "rollouts":
         usual_subtrees = _CANDIDATES_PER_RESULT * results
+        usual_subtrees = min(usual_subtrees, search.budget or usual_subtrees)
     subtrees = search.subtrees or usual_subtrees
     each = math.ceil(results / subtrees)
     is_one_beam = strategy == "beam" and subtrees == 1

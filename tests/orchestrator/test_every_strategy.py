@@ -17,9 +17,14 @@ every_strategy = pytest.mark.parametrize("strategy", NAMES, ids=lambda name: nam
 
 def sections(strategy, results):
     search = {"strategy": strategy, "n_expand": 2, "budget": 6 * results, "results": results}
+    search |= {"subtrees": 2} if strategy == "rollouts" else {}
     if strategy == "propose":
         return {"search": search | {"candidates": 2 * results}, "prompter": {"max_tokens": 6}}
     return {"search": search | {"results": 1} if strategy == "score" else search}
+
+
+def gate(strategy):
+    return {"required": True, "min": -99.0} if strategy == "rollouts" else {}
 
 
 @every_strategy
@@ -29,6 +34,7 @@ async def test_it_streams_and_a_stopped_run_equals_an_unbroken_one(strategy, tmp
         toy.max_delay = 0.003
         job = toy.job(scorer={"questions": ["A?", "B?"]}) | sections(strategy, results=2)
         job["search"]["screen"] = True
+        job["scorer"][0] |= gate(strategy)
         expected = await run(job, rows)
         async with aclosing(loomwork.stream(job, rows, tmp_path)) as events:
             seen = [await anext(events) for _ in range(2 if strategy == "score" else 12)]
@@ -44,7 +50,7 @@ async def test_it_streams_and_a_stopped_run_equals_an_unbroken_one(strategy, tmp
 async def test_it_runs_on_a_real_server(strategy, server_url):
     job = {
         "generator": {"servers": [server_url], "step_tokens": 3, "max_tokens": 6},
-        "scorer": [{"questions": ["Is it a fruit?"]}],
+        "scorer": [{"questions": ["Is it a fruit?"]} | gate(strategy)],
     }
     rows = [{"prompt": "Name a fruit.", "response": "A pear."}]
     [record] = await run(job | sections(strategy, results=1), rows)

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loomwork.orchestrator.settings.search import STEPWISE
+from loomwork.orchestrator.settings.search import STEERING
 from tests.support.toy_search import drawing, noise, search
 
-every_strategy = pytest.mark.parametrize("strategy", [*STEPWISE, "best_of_n"])
-stepwise = pytest.mark.parametrize("strategy", STEPWISE)
+every_strategy = pytest.mark.parametrize("strategy", [*STEERING, "best_of_n"])
+stepwise = pytest.mark.parametrize("strategy", STEERING)
 LETTERS = "abcdefghijklmnop"
 
 
@@ -70,7 +70,7 @@ async def test_the_default_sizes_reach_the_end_and_beat_best_of_n(strategy):
     assert fmean(scores[strategy]) > fmean(scores["best_of_n"]) + 2
 
 
-@pytest.mark.parametrize("strategy", sorted({*STEPWISE} - {"weave"}))  # which has its own
+@pytest.mark.parametrize("strategy", sorted({*STEERING} - {"weave"}))  # which has its own
 async def test_depth_1100_needs_no_recursion(strategy):
     sizes = {"budget": 2200, "round_budget": 1, "n_expand": 1, "beam_width": 1}
     _, [chosen] = await search(len, strategy=strategy, depth=1100, **sizes)

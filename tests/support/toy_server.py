@@ -35,11 +35,29 @@ def reciting(prompt, text):
     return lambda prefix, sample: iter(script[len(prefix) :] or [EOS])
 
 
+def saying(*texts):
+    """A model whose samples are these texts by turns, after a chat or a prompt of one letter."""
+
+    def write(prefix, sample):
+        start = len(prefix) - prefix[::-1].index(START) if START in prefix else 1
+        said = list(prefix[start:])
+        fitting = [ids for ids in map(encode, texts) if ids[: len(said)] == said] or [said]
+        return iter([*fitting[sample % len(fitting)][len(said) :], EOS])
+
+    return write
+
+
+def plain_template(body):
+    turns = (f"<|start|>{m['role']}:{m['content']}<|end|>" for m in body["messages"])
+    return "".join(turns) + "<|start|>"
+
+
 class ToyServer:
     def __init__(self):
         self.url = None
         self.context_tokens = 2000
         self.has_chat_template = True
+        self.template = plain_template
         self.write = letters
         self.log_odds = lambda text: text.count("z") + text.count("a") / 4 - text.count("b") / 4
         self.coverage = 0.9
@@ -101,8 +119,7 @@ class ToyServer:
         if text is None:
             if not self.has_chat_template:
                 return error(400, "you must provide a chat template")
-            turns = (f"<|start|>{m['role']}:{m['content']}<|end|>" for m in body["messages"])
-            text = "".join(turns) + "<|start|>"
+            text = self.template(body)
         tokens = encode(text)
         return web.json_response({"tokens": tokens, "count": len(tokens), "max_model_len": 0})
 

@@ -99,10 +99,14 @@ def _cut(response: Response, steps: list[tuple[int, bool]]) -> tuple[list[str], 
 
     A stop string can take back the end of an earlier step, and a dropped thought whole steps.
     """
-    texts, labels, start = [], [], 0
+    texts, labels, start = list[str](), list[bool](), 0
     for end, label in steps:
-        if text := response.text[start : max(start, end - response.num_dropped)]:
+        text = response.text[start : max(start, end - response.num_dropped)]
+        start += len(text)
+        if texts and not (text.strip() and texts[-1].strip()):  # mere space is no step
+            texts[-1] += text
+            labels[-1] &= label
+        elif text:
             texts.append(text)
             labels.append(label)
-            start += len(text)
     return texts, labels

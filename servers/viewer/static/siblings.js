@@ -48,6 +48,7 @@ function columnsOf(nodes, tree) {
 
 function line(node, isSelected, columns, onPick) {
   const cells = columns.map(({ read, best, isTotal }) => {
+    if (isTotal && node.rejected_by) return h("td.quiet", { title: "Rejected" }, "out");
     if (isTotal && isScreenedOut(node)) return h("td.quiet", { title: "Screened out" }, "out");
     const value = read(node);
     return h("td", h(value !== null && value === best ? "span.top" : "span", score(value)));
