@@ -1,18 +1,18 @@
-"""What keeping to a JSON schema costs for each token, in the sampler and in a whole engine."""
+"""What keeping to a JSON schema adds to the sampler's time for each token."""
 
 import argparse
-import statistics
+import json
 import time
+from functools import partial
 
-import msgspec
 import torch
+from common import describe_machine, print_table, spread, take_turns
+from transformers import AutoTokenizer
 
-from loomwork.clients.wire import CompletionRequest
-from loomwork.orchestrator.hosting import Hosting
-from loomwork.orchestrator.settings.models import LoadSettings
-from loomwork.servers.engine.assembly import load_engines
+from loomwork.servers.engine.grammar import Guide, compile_schema
+from loomwork.servers.engine.hardware import detect
 from loomwork.servers.engine.sampler import pick_tokens
-from loomwork.servers.routes import completions
+from loomwork.servers.engine.sequence import Distribution, Sequence
 
 PERSON = {
     "type": "object",
@@ -24,61 +24,45 @@ PERSON = {
     "required": ["name", "age", "mood"],
     "additionalProperties": False,
 }
-SCHEMA = {"type": "array", "items": PERSON, "minItems": 20}  # so that no sequence ends early
-NUM_TOKENS = 48
+NAMES = ["Ada Lovelace", "Grace Brewster Hopper", "Alan Turing"]
+TEXT = json.dumps([{"name": name, "age": 31, "mood": "happy"} for name in NAMES])
+TOKENIZERS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B"]
 
 
-def begin(engine, n, is_guided):
-    body = {"prompt": "People, in JSON:\n", "n": n, "max_tokens": NUM_TOKENS, "top_k": 50}
-    body |= {"structured_outputs": {"json": SCHEMA}} if is_guided else {"min_tokens": NUM_TOKENS}
-    request = msgspec.convert(body | {"seed": 0}, CompletionRequest)
-    return completions.begin(request, engine).sequences
-
-
-def write(engine, sequences):
-    start = time.perf_counter()
-    for sequence in sequences:
-        engine.backend.add(sequence)
-    while engine.has_work:
-        engine.step()
-    return time.perf_counter() - start
-
-
-def replay(engine, sequences, written):
-    """The sampler's part alone, along the texts that the model wrote."""
-    backend, size = engine.backend, (len(sequences), engine.vocab_size)
-    logits, seconds = torch.randn(size, device=backend.device).bfloat16(), 0.0
-    for picks in zip(*(each.picks for each in written), strict=True):
-        own, start = logits.clone(), time.perf_counter()
-        pick_tokens(own, list(range(len(own))), sequences, [engine.tokenizer.eos_token_id])
-        for sequence, pick in zip(sequences, picks, strict=True):
-            sequence.take(pick)
-        seconds += time.perf_counter() - start
-    return seconds
+def microseconds(tokenizer, logits, grammar):
+    """Every sequence goes along `TEXT`. On a CPU, other programs' time is left out."""
+    clock = time.thread_time if logits.is_cpu else time.perf_counter
+    token_ids, rows = tokenizer.encode(TEXT, add_special_tokens=False), list(range(len(logits)))
+    guides = [grammar and Guide(grammar) for _ in rows]
+    sequences = [Sequence([1], 99, None, Distribution(top_k=50), guide=each) for each in guides]
+    seconds = 0.0
+    for token_id in token_ids:
+        own, start = logits.clone(), clock()
+        pick_tokens(own, rows, sequences, [tokenizer.eos_token_id])
+        assert not any(guide.advance(token_id, False) for guide in guides if guide)
+        seconds += clock() - start
+    return 1e6 * seconds / len(rows) / len(token_ids)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--sequences", type=int, nargs="+", default=[1, 64])
-    parser.add_argument("--repeats", type=int, default=5)
-    args = parser.parse_args()
-    engine = load_engines(Hosting({args.model: LoadSettings()}, cache_gib=0.5))[args.model]
-    start = time.perf_counter()
-    begin(engine, 1, True)[0].guide.grammar.result()
-    print(f"{engine.description}; the first schema: {time.perf_counter() - start:.2f} s")
-    print("sequences  schema  engine us/token  sampler us/token")
-    for n in args.sequences:
-        write(engine, written := begin(engine, n, True))
-        times = {False: [], True: []}
-        for is_guided in [False, True] * args.repeats:
-            whole = write(engine, begin(engine, n, is_guided))
-            times[is_guided].append((whole, replay(engine, begin(engine, n, is_guided), written)))
-        for is_guided, pairs in times.items():
-            whole, part = (
-                statistics.median(each) * 1e6 / n / NUM_TOKENS for each in zip(*pairs, strict=True)
-            )
-            print(f"{n:9}  {is_guided!s:6}  {whole:15.0f}  {part:16.0f}")
+    parser.add_argument("--tokenizers", nargs="+", default=TOKENIZERS)
+    parser.add_argument("--sequences", type=int, nargs="+", default=[1, 32])
+    parser.add_argument("--rounds", type=int, default=5)
+    options, hardware, lines = parser.parse_args(), detect(), []
+    torch.set_num_threads(1)
+    for tokenizer in map(AutoTokenizer.from_pretrained, options.tokenizers):
+        grammar = compile_schema({"type": "array", "items": PERSON}, tokenizer)
+        grammar.result()
+        for count in options.sequences:
+            logits = torch.randn(count, len(tokenizer)).to(hardware.device, hardware.fast_dtype)
+            run = partial(microseconds, tokenizer, logits)
+            run(grammar)  # warms it up
+            systems = {"without": partial(run, None), "with": partial(run, grammar)}
+            figures = take_turns(systems, options.rounds).values()
+            lines.append([f"{len(tokenizer):,}", str(count), *(spread(x, 0) for x in figures)])
+    print(f"{hardware.device}, {hardware.fast_dtype}, {describe_machine('torch', 'llguidance')}")
+    print_table(["Vocabulary", "Sequences", "No schema, µs a token", "Schema"], lines)
 
 
 if __name__ == "__main__":
