@@ -6,6 +6,7 @@ Nor does it know that stop strings and a schema are for the answer, and not for 
 """
 
 import math
+from functools import cached_property
 
 from msgspec import json
 from msgspec.structs import replace
@@ -16,18 +17,15 @@ from loomwork.clients.requests import REPLACEMENT, Likelihood, Sample, Sampling
 from loomwork.clients.stops import Stop
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.choices import sample_in_parts
+from loomwork.orchestrator.decoder import Decoder
 from loomwork.orchestrator.prompts import RowPrompt
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.settings.models import DEFAULT_TOP_K, GeneratorSettings
 from loomwork.orchestrator.thinking import find_answer_stop, find_thought, is_thinking
 from loomwork.orchestrator.tree import Finish, Node, Step
 
-_MAX_CHAR_BYTES = 4
 
-
-def sampling_for(
-    settings: GeneratorSettings, n: int, max_tokens: int, min_tokens: int, with_stop: bool = True
-) -> Sampling:
+def sampling_for(settings: GeneratorSettings, n: int, max_tokens: int, min_tokens: int) -> Sampling:
     pair = settings.collaborate
     return Sampling(
         n,
@@ -37,7 +35,7 @@ def sampling_for(
         DEFAULT_TOP_K if settings.top_k is None else settings.top_k,
         settings.top_p,
         settings.repetition_penalty,
-        tuple(settings.stop) if with_stop else (),
+        tuple(settings.stop),
         pair.trace_top_k if pair and pair.trace else 0,
         extra_body=json.encode(settings.extra_body).decode() if settings.extra_body else "",
     )
@@ -65,7 +63,6 @@ class Stepper:
         self.settings = settings
         self.model = model
         self.ticket = ticket
-        self._num_prompt_chars: int | None = None
 
     def first_step(self) -> Step:
         start = self.prompt.response_start
@@ -76,7 +73,7 @@ class Stepper:
         settings, tokens_left = self.settings, self.max_tokens - parent.num_tokens
         num_tokens = tokens_left if to_end else min(settings.step_tokens, tokens_left)
         num_held = settings.min_tokens - parent.num_tokens
-        sampling = sampling_for(settings, n, num_tokens, num_held, with_stop=False)
+        sampling = sampling_for(settings, n, num_tokens, num_held)
         if settings.grammar and (parent.num_tokens or not to_end):
             raise JobError(f"with {settings.grammar}, generate a response whole: to_end=True")
         return self._guarded(parent, sampling, to_end)
@@ -90,7 +87,9 @@ class Stepper:
             stop += (settings.step_delimiter,)
         if parent.step.ends_mid_character:  # they would be found in the prompt
             stop = ()
-        return replace(sampling, stop=stop, schema=schema) if stop or schema else sampling
+        if (stop, schema) == (sampling.stop, sampling.schema):
+            return sampling
+        return replace(sampling, stop=stop, schema=schema)
 
     async def perplexity(self, text: str) -> tuple[float | None, int]:
         """Of a text by itself, where that can be had, and the number of tokens that were read."""
@@ -118,9 +117,9 @@ class Stepper:
     async def _to_step(self, parent: Node, before: str, sample: Sample, sampling: Sampling) -> Step:
         delimiter = self.settings.step_delimiter
         if delimiter and delimiter in sampling.stop and delimiter in sample.text:
-            sample = await self._cut_after(delimiter, parent, len(before), sample)
+            sample = await self._decoder.cut(parent, len(before), sample, after=delimiter)
         elif sample.finish == "stop" and self._is_premature(before, sample.text):
-            sample = await self._as_cut(parent, len(before), sample, sample.token_ids)
+            sample = await self._decoder.cut(parent, len(before), sample)
             step = await self._settled(parent, before, sample, sampling)
             return await self._go_on(parent, step, sampling)
         return await self._settled(parent, before, sample, sampling)
@@ -138,7 +137,7 @@ class Stepper:
         num_tokens = parent.num_tokens + step.num_tokens
         paused = Node(0, b"", parent, step, num_tokens=num_tokens)
         num_held = max(0, asked.min_tokens - step.num_tokens)
-        sampling = replace(asked, n=1, max_tokens=num_left, min_tokens=num_held, stop=())
+        sampling = replace(asked, n=1, max_tokens=num_left, min_tokens=num_held)
         to_end = self.settings.step_delimiter not in asked.stop
         [rest] = await self.sample(paused, self._guarded(paused, sampling, to_end))
         return step.then(rest)
@@ -153,7 +152,9 @@ class Stepper:
         if finish == "length" and self._can_go_on(parent, sample, sampling):
             finish = None
         if parent.step.ends_mid_character or sample.ends_mid_character:
-            text = await self._decode(parent, token_ids[:-1] if finish == "eos" else token_ids)
+            text = await self._decoder.decode(
+                parent, token_ids[:-1] if finish == "eos" else token_ids
+            )
         else:
             text = before + sample.text
 
@@ -161,10 +162,12 @@ class Stepper:
         found = self._find_stop(text, len(before)) if num_held < len(token_ids) else None
         is_servers = found and sample.finish == "stop" and found.end == len(text)
         if found and num_held and not is_servers:
-            found = self._find_stop(text, len(await self._decode(parent, token_ids[:num_held])))
+            found = self._find_stop(
+                text, len(await self._decoder.decode(parent, token_ids[:num_held]))
+            )
         if found:
             if not is_servers:
-                token_ids = await self._trim(parent, token_ids, found.end)
+                token_ids = await self._decoder.trim(parent, token_ids, found.end)
             text, finish = text[: found.start], "stop"
 
         if finish and is_thinking(text, self.settings.thinking):
@@ -182,48 +185,7 @@ class Stepper:
         has_grammar = sampling.schema or (self.settings.grammar and not self._schema)
         return parent.num_tokens + sample.size < self.max_tokens and not has_grammar
 
-    async def _cut_after(self, delimiter: str, parent: Node, start: int, sample: Sample) -> Sample:
-        """As if the server had run out of tokens with the one that finishes the delimiter."""
-        token_ids = sample.token_ids
-        text = await self._decode(parent, token_ids)
-        end = text.index(delimiter, start) + len(delimiter)
-        if sample.finish != "stop" or len(sample.text) != end - start:  # the server went past it
-            token_ids = await self._trim(parent, token_ids, end)
-        return await self._as_cut(parent, start, sample, token_ids)
-
-    async def _as_cut(self, parent: Node, start: int, sample: Sample, ids: list[int]) -> Sample:
+    @cached_property
+    def _decoder(self) -> Decoder:
         assert self.model.tokenizer
-        text = await self._decode(parent, ids)
-        is_split = (await self.model.tokenizer.decode(ids[-1:])).endswith(REPLACEMENT)
-        return replace(
-            sample,
-            text=text[start:],
-            token_ids=ids,
-            finish="length",
-            ends_mid_character=is_split,
-        )
-
-    async def _trim(self, parent: Node, token_ids: list[int], num_chars: int) -> list[int]:
-        """The fewest of the tokens that make the response `num_chars` long."""
-        low, high = 1, len(token_ids)
-        while low < high:
-            middle = (low + high) // 2
-            if len(await self._decode(parent, token_ids[:middle])) >= num_chars:
-                high = middle
-            else:
-                low = middle + 1
-        return token_ids[:low]
-
-    async def _decode(self, parent: Node, token_ids: list[int]) -> str:
-        """The whole response with these tokens added, less an unfinished last character."""
-        assert self.model.tokenizer
-        decode = self.model.tokenizer.decode
-        if self._num_prompt_chars is None:
-            self._num_prompt_chars = len(await decode(self.prompt.token_ids))
-        all_ids = [*self.prompt.token_ids, *parent.token_ids, *token_ids]
-        # Byte fallback shows a whole run of characters as U+FFFD until the last one is finished.
-        texts = [await decode(all_ids)]
-        while texts[-1].endswith(REPLACEMENT) and len(texts) < min(_MAX_CHAR_BYTES, len(all_ids)):
-            texts.append(await decode(all_ids[: -len(texts)]))
-        longest = max((text.rstrip(REPLACEMENT) for text in texts), key=len)
-        return self.prompt.response_start + longest[self._num_prompt_chars :]
+        return Decoder(self.model.tokenizer, self.prompt)

@@ -157,3 +157,10 @@ async def test_votes_are_counted(url, tmp_path):
 async def test_what_it_would_ignore_is_refused(url, settings, message):
     with pytest.raises(loomwork.JobError, match=message):
         await run(job(url, {}, **settings), ["Hi"])
+
+
+async def test_it_follows_a_schema(url):
+    schema = {"enum": ["qzx", "xzq"]}
+    settings = job(url, {"strategy": "best_of_n", "budget": 1}, json_schema=schema, max_tokens=40)
+    [record] = await run(settings | {"scorer": []}, ["Hello"])
+    assert record["results"][0]["text"].strip() in ('"qzx"', '"xzq"')
