@@ -53,7 +53,7 @@ async def _probe(separator_ids: Sequence[int], client: VllmClient) -> TokenHead:
     except (Refused, RequestRejected, BadReply) as error:
         raise JobError(
             f"{client.model} is not served as a token classifier. If it gives one score for a "
-            f'whole text, set kind = "reward". {error}'
+            f'whole text, set kind = "reward". ({error})'
         ) from error
     logits, values = raw.data[0].data, activated.data[0].data
     if len(logits) not in (len(prompt), prompt.count(separator_ids[-1])):

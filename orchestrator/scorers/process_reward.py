@@ -50,8 +50,8 @@ class ProcessRewardScorer:
             "process reward",
             model=model.name,
             chat_template=found.chat,
-            delimiter=repr(found.delimiter),
-            separator=repr(found.separator),
+            delimiter=found.delimiter,
+            separator=found.separator,
             output=found.label.index,
         )
         return scorer
