@@ -12,7 +12,7 @@ _FILTERS = {
     "judged-in-part": ("judged in part", "keep them with --keep judged-in-part"),
     "screened-out": ("not asked every question", "run with search.screen = false"),
     "unscored-step": ("with a step that has no score", "try --labels outcomes"),
-    "unlocated": ("wrong at a step that was not looked for", "raise search.subtrees"),
+    "probe": ("sampled only to test a step", "raise search.subtrees for more of the others"),
     "empty": ("empty", "keep them with --keep empty"),
     "min-score": ("below the least score", "lower --min-score"),
     "duplicate": ("seen before", "leave out --dedupe"),

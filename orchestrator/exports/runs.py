@@ -36,6 +36,11 @@ class TreeNode(msgspec.Struct, gc=False):
     step_scores: Sequence[tuple[int, float]] = ()
 
     @property
+    def whole_step_scores(self) -> Sequence[tuple[int, float]]:
+        """Those of a text that was cut lack its first steps."""
+        return () if self.truncated else self.step_scores
+
+    @property
     def is_start(self) -> bool:
         return self.parent is None or self.columns is not None
 

@@ -31,6 +31,8 @@ class _Bisection:
 async def rollouts(context: Context) -> list[Node]:
     settings = context.settings
     [first] = await _roll_out(context, [context.root], settings.subtrees)
+    for node in filter(_passes, first):
+        node.details = {"first_wrong_step": None}
     # With no response that passes, every step would be called wrong, and so may the gold answer be.
     wrong = [node for node in first if _is_wrong(node)] if any(map(_passes, first)) else []
     searches = [_Bisection([*node.lineage()][::-1], 0, node.depth) for node in wrong]

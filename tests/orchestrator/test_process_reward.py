@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loomwork import JobError
+from loomwork import JobError, export
 from loomwork.orchestrator.scorers.step_texts import split_steps
-from tests.support.helpers import run
+from tests.support.helpers import read_lines, run
 from tests.support.toy_readers import ToyClassifier, ToyTokenClassifier, score_one
 from tests.support.toy_server import EOS, START, decode, encode
 
@@ -41,6 +41,15 @@ async def test_every_step_is_rated_in_one_request_and_they_combine(toy, prm, com
     assert result["scores"] == {"process_reward": pytest.approx(expected)}
     assert result["score"] == pytest.approx(2 * expected)
     assert [decode(each) for each in prm.classified if b"P"[0] in each] == ["Pzz\nbbb\nz z\n"]
+
+
+async def test_the_export_labels_each_step_of_the_answer_by_its_score(prm, tmp_path):
+    result = await score(prm.scorer(), f"<think>b\nb</think>{RESPONSE}", out=tmp_path)
+    assert result["step_scores"] == [[21, 2], [26, -1], [31, 1]]
+    export(tmp_path, "prm", tmp_path / "prm.jsonl", thinking="drop")
+    [example] = read_lines(tmp_path / "prm.jsonl")
+    assert example["completions"] == ["zz\n", "bbb\n\n", " z z "]
+    assert example["labels"] == [True, False, True]
 
 
 @given(st.text("ab \n.", max_size=20), st.sampled_from(["\n", "\n\n", "."]), st.integers(0, 20))

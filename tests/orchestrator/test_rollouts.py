@@ -40,7 +40,7 @@ async def test_the_labels_turn_false_at_the_first_wrong_step(toy, tmp_path):
     report = loomwork.export(tmp_path, "prm", tmp_path / "prm.jsonl")
     examples = read_lines(tmp_path / "prm.jsonl")
     assert sum(not all(each["labels"]) for each in examples) >= 2
-    assert report.left_out["unlocated"]
+    assert report.left_out["probe"]
     for each in examples:
         steps = each["completions"]
         assert len(steps) == 12

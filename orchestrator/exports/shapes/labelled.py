@@ -51,7 +51,7 @@ def prm(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
         branches, good = (_by_outcomes if is_by_outcomes else _by_scores)(row, threshold, sieve)
         for group in by_prompt(branches).values():
             for branch in sieve.without_copies(group):
-                if (rated := branch.path[-1].step_scores) and not is_by_outcomes:
+                if (rated := branch.path[-1].whole_step_scores) and not is_by_outcomes:
                     steps = [(end, score >= threshold) for end, score in rated]
                 else:
                     steps = [(n.keep + len(n.text), n.node in good) for n in branch.path[1:]]
@@ -70,7 +70,7 @@ def _by_scores(row: Row, threshold: float, sieve: Sieve) -> tuple[list[Response]
         steps = leaf.path[1:]
         scores = {node.node: node.score for node in steps if node.score is not None}
         leaf.is_judged_whole = not any(node.truncated for node in steps)
-        is_rated = leaf.path[-1].step_scores or len(scores) + leaf.is_rejected == len(steps)
+        is_rated = leaf.path[-1].whole_step_scores or len(scores) + leaf.is_rejected == len(steps)
         if (leaf.score is not None or leaf.is_rejected) and not is_rated:
             sieve.taken["unscored-step"] += 1
         elif sieve.passes(leaf, may_be_unfinished=not leaf.has_ended):
@@ -85,12 +85,11 @@ def _by_outcomes(row: Row, threshold: float, sieve: Sieve) -> tuple[list[Respons
     whole = row.leaves()
     good = [leaf for leaf in whole if leaf.is_good(threshold) and not sieve.flaw(leaf)]
     if row.run.job.search.strategy == "rollouts":
-        # A failed probe is one draw, and says too little of its own steps.
-        probes = {
-            id(e) for e in whole if e.is_rejected and not (e.path[-1].details or sieve.flaw(e))
-        }
-        sieve.taken["unlocated"] += len(probes)
-        whole = [leaf for leaf in whole if id(leaf) not in probes]
+        # A probe is one draw, which says too little of its own steps, and it repeats a beginning.
+        probes = {id(e) for e in whole if not (e.path[-1].details or sieve.flaw(e))}
+        if row.record["status"] == "ok":
+            sieve.taken["probe"] += len(probes)
+            whole = [leaf for leaf in whole if id(leaf) not in probes]
     return sieve.sift(whole), {node.node for leaf in good for node in leaf.path}
 
 
