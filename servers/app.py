@@ -16,7 +16,7 @@ from loomwork.clients.chat_wire import ChatRequest
 from loomwork.clients.errors import RequestRejected
 from loomwork.clients.pooling_wire import PoolingRequest
 from loomwork.servers.engine.core import Engine
-from loomwork.servers.engine.loop import EngineLoop
+from loomwork.servers.engine.loop import EngineLoop, wait_for_grammars
 from loomwork.servers.metrics import EngineCollector
 from loomwork.servers.routes import chat, classify, completions, pooling, tokens
 from loomwork.servers.routes.generation import Generation
@@ -67,6 +67,7 @@ class _Routes:
         if not body.stream:
             await self._loop.complete(engine, generation.sequences)
             return _reply(generation.whole())
+        await wait_for_grammars(generation.sequences)  # while a refusal can still be a status
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
         with suppress(ConnectionError):  # the reader has left
             await response.prepare(request)
@@ -123,7 +124,7 @@ class _Routes:
             raise RequestRejected("Content-Type must be application/json")
         try:
             body = msgspec.json.decode(await request.read(), type=body_type)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise RequestRejected(str(error)) from error
         name = body.model = body.model or next(iter(self._engines))
         if name not in self._engines:

@@ -23,7 +23,7 @@ from loomwork.orchestrator.settings.models import API_KEY_VARIABLE
 
 
 def require_local_extra() -> None:
-    for package in ("torch", "transformers"):
+    for package in ("torch", "transformers", "llguidance"):
         if importlib.util.find_spec(package) is None:
             raise JobError(
                 f"running a model locally needs {package}: install Loomwork with its `local` "
