@@ -8,7 +8,6 @@ from typing import cast
 from loomwork.clients.errors import JobError, RequestRejected
 from loomwork.clients.model import Model
 from loomwork.clients.pool import ReplicaPool
-from loomwork.clients.replica import Replica
 from loomwork.clients.requests import ClassLogits
 from loomwork.clients.tasks import gather
 from loomwork.clients.vllm import VllmClient
@@ -42,10 +41,8 @@ async def find_head(model: Model) -> Head:
 
 
 async def ask_each_replica[T](model: Model, ask: Callable[[VllmClient], Awaitable[T]]) -> list[T]:
-    clients = [cast(VllmClient, each.client) for each in model.pool.replicas if each.is_up]
-    return await gather(
-        ReplicaPool([Replica(client)], model.pool.patience).call(ask) for client in clients
-    )
+    pools = (cast(ReplicaPool[VllmClient], each.pool) for each in model.each_replica())
+    return await gather(pool.call(ask) for pool in pools)
 
 
 async def _probe(client: VllmClient) -> Head:

@@ -81,12 +81,18 @@ class Model:
             prompt, sampling
         )
 
+    def each_replica(self) -> list["Model"]:
+        """The model as each server that is up has it, for checks at the start."""
+        clients = (each.client for each in self.pool.replicas if each.is_up)
+        pools = (ReplicaPool([Replica(client)], self.pool.patience) for client in clients)
+        facts = self.context_tokens, self.task, self.quantize, self.abilities
+        return [Model(self.name, pool, *facts) for pool in pools]
+
     async def check(self, kind: Sampling | Query, chat: bool = False) -> None:
         """Refuse the job now if a replica cannot serve such requests, before every row fails."""
         like, _ = trivial_request(chat and not self.tokenizer)
 
-        async def check_replica(client: Client) -> None:
-            pool = ReplicaPool([Replica(client)], self.pool.patience)
+        async def check_replica(pool: ReplicaPool[Speaker]) -> None:
             for attempts_left in reversed(range(START_ATTEMPTS)):
                 fault = await pool.call(lambda client: _fault_of(_canary(kind, like), client))
                 if fault is None:
@@ -94,7 +100,7 @@ class Model:
                 if not attempts_left:
                     raise JobError(f"a server for {self.name} cannot do this job: {fault}")
 
-        await gather(check_replica(each.client) for each in self.pool.replicas if each.is_up)
+        await gather(check_replica(each.pool) for each in self.each_replica())
 
 
 def _read(client: Client, prompts: Sequence[Prompt], query: Query) -> Awaitable[list[Reading]]:

@@ -15,8 +15,9 @@ import msgspec
 
 type ToolCall = dict[str, Any]
 
-_OPENER, _CLOSER = "<tool_call>", "</tool_call>"
-_BETWEEN = re.compile(rf"{_CLOSER}\s*{_OPENER}")
+OPENER, _CLOSER = "<tool_call>", "</tool_call>"
+_LABELS = {"id", "type", "name"}
+_BETWEEN = re.compile(rf"{_CLOSER}\s*{OPENER}")
 
 
 def to_call(given: Any) -> ToolCall:
@@ -24,7 +25,9 @@ def to_call(given: Any) -> ToolCall:
     function = (given.get("function") or given) if isinstance(given, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise ValueError("a tool call needs a function's name")
-    arguments = function.get("arguments") or {}
+    if not function.keys() & {"arguments", "parameters"} and function.keys() - _LABELS:
+        raise ValueError("a tool call has its arguments under another name")
+    arguments = function.get("arguments") or function.get("parameters") or {}
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
             arguments = msgspec.json.decode(arguments)
@@ -54,12 +57,12 @@ def for_server(messages: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def write_calls(content: str, calls: Iterable[ToolCall]) -> str:
     texts = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
-    return "\n".join(filter(None, [content, *(f"{_OPENER}\n{text}\n{_CLOSER}" for text in texts)]))
+    return "\n".join(filter(None, [content, *(f"{OPENER}\n{text}\n{_CLOSER}" for text in texts)]))
 
 
 def read_calls(text: str) -> tuple[str, list[ToolCall]]:
     """The content, and the calls that end it. If one is malformed, it is all content."""
-    content, _, rest = text.rstrip().partition(_OPENER)
+    content, _, rest = text.rstrip().partition(OPENER)
     if not rest.endswith(_CLOSER):
         return text, []
     try:

@@ -160,7 +160,8 @@ def export(
         Labels | None, Option(help="prm: by a step's own score, or by the responses through it.")
     ] = None,
     thinking: Annotated[
-        Thinking | None, Option(help="A reasoning model's thought is kept by default.")
+        Thinking | None,
+        Option(help="A reasoning model's thought: in its text (the default), apart or gone."),
     ] = None,
 ) -> None:
     """Write what runs have finished so far to a file, with a dataset card beside it."""

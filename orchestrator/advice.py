@@ -24,6 +24,8 @@ class Advice:
     num_results: int = 0
     num_cut_off: int = 0
     num_short_lists: int = 0
+    _num_rows: int = 0
+    _num_rejected: int = 0
     _shares_searched: float = 0.0
     _num_shares: int = 0
     _said: set[str] = field(default_factory=set)
@@ -39,6 +41,16 @@ class Advice:
             if result.searched is not None:
                 self._num_shares += 1
                 self._shares_searched += result.searched
+        self._num_rows += record.status != "failed"
+        self._num_rejected += record.status == "rejected"
+        is_most = self._num_rejected >= max(_MIN_RESULTS, (1 - _MANY) * self._num_rows)
+        if is_most and record.status == "rejected" and self._is_new("rejected"):
+            log.warning(
+                f"{self._num_rejected:,} of the first {self._num_rows:,} rows were rejected. Read "
+                "a few, to see whether the model or the check is at fault",
+                row=record.row,
+                by=record.results[0].rejected_by,
+            )
         details = record.details if job.search.strategy == "enumerate" else None
         if details and record.results and (limit := details["ended_by"]):
             self.num_short_lists += 1

@@ -45,6 +45,7 @@ class Context:
     ) -> None:
         self.settings = settings
         self.index = index
+        self.thinking = scene.tags
         self.row = scene.case.row
         self.root = Node(0, hashing.digest(seed, index), None, scene.first_step, state="committed")
         self.nodes = [self.root]

@@ -103,6 +103,5 @@ async def open_conversation(
         settings = settle_sampling(job.generator, model, chat)
         if system and not chat:
             raise JobError("a system prompt needs a chat template, and none is in use")
-        framing = job.input.model_dump(include={"chat_template_kwargs"}, exclude_defaults=True)
         log.info("ready", model=model.name, chat_template=chat)
-        yield Conversation(model, settings, chat, system, framing)
+        yield Conversation(model, settings, chat, system, job.input.framing)

@@ -28,6 +28,8 @@ async def prepare_writer(
     settings = settle_sampling(settings, model, chat, role)
     await model.check(sampling_for(settings, n=1, max_tokens=1, min_tokens=0), chat)
     if settings.json_schema is not None:
+        if prompt.response_start and not model.tokenizer:
+            raise JobError(f"a schema after a thought needs token ids, which {model.name} lacks")
         await check_schemas(role, settings, model, chat)
     dialect = model.abilities.dialect
     log.info(role, model=model.name, chat_template=chat, dialect=dialect, top_k=settings.top_k)
@@ -40,8 +42,8 @@ async def _check_framing(section: str, prompt: PromptSettings, model: Model, cha
             raise JobError(f"{section}.{name} needs a chat template, and none is in use")
     if model.template and prompt.tools and not await model.template.shows("tools"):
         raise JobError(f"the chat template of {model.name} ignores {section}.tools")
-    if model.template and prompt.chat_template_kwargs:
-        await model.template.frame({"chat_template_kwargs": prompt.chat_template_kwargs})
+    if model.template and prompt.framing:
+        await model.template.frame(prompt.framing)
 
 
 def settle_sampling(

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue, model_validator
 
-from loomwork.orchestrator.messages import to_tools
 from loomwork.orchestrator.settings.collaborate import CollaborateSettings
+from loomwork.orchestrator.settings.framing import FramingSettings
 from loomwork.orchestrator.settings.json_source import column_named, read_json
 from loomwork.orchestrator.settings.launch import LaunchSettings
 from loomwork.orchestrator.settings.models import GeneratorSettings, ModelSettings
@@ -19,6 +19,7 @@ from loomwork.orchestrator.settings.sizes import sized
 from loomwork.orchestrator.shards import Shard
 from loomwork.orchestrator.templates import DEFAULT_TEMPLATE, Template
 from loomwork.orchestrator.thinking import is_thinking
+from loomwork.orchestrator.tools import to_tools
 
 InputFormat = Literal["jsonl", "json", "csv", "tsv", "txt", "parquet"]
 
@@ -28,13 +29,12 @@ def _read_tools(value: Any) -> Any:
     return value if value is None or column_named(value) else to_tools(value)
 
 
-class PromptSettings(Section):
+class PromptSettings(FramingSettings):
     template: Text = DEFAULT_TEMPLATE
     system: str | None = None
     chat: Chat = "auto"
     response_start: str = ""
     tools: Annotated[JsonValue, BeforeValidator(_read_tools)] = None
-    chat_template_kwargs: dict[str, JsonValue] = {}
 
     @property
     def templates(self) -> tuple[str, ...]:
@@ -175,7 +175,8 @@ def _check_opening(section: str, prompt: PromptSettings, writer: GeneratorSettin
     tags, start = writer.thinking, prompt.response_start
     if tags and prompt.template.rstrip().endswith(tags[0]):
         raise ValueError(f"{section}.template opens a thought: move {tags[0]} to response_start")
-    if writer.json_schema is not None and start and not is_thinking(start, tags):
+    may_open = writer.json_schema is not None and is_thinking(start, tags)
+    if writer.grammar and start and not may_open:
         raise ValueError(
             f"a grammar cannot go on from {section}.response_start: with json_schema, it can "
             "only open a thought"

@@ -6,7 +6,7 @@ from typing import Any
 from loomwork.clients.errors import RowError
 from loomwork.clients.requests import Message
 from loomwork.clients.tool_calls import to_call, write_calls
-from loomwork.orchestrator.settings.json_source import parsed
+from loomwork.orchestrator.cells import hint_for, json_in, parsed
 from loomwork.orchestrator.templates import DEFAULT_TEMPLATE, Template
 
 _LABELS = ("name", "tool_call_id")
@@ -22,9 +22,10 @@ def conversation_in(template: Template, row: Mapping[str, Any]) -> list[Message]
         name = "messages"
     elif name != "messages" and not isinstance(row.get(name), list):
         return None
-    messages = listed if name == "messages" else row[name]
+    messages = listed if name == "messages" else parsed(row[name])
     if not (messages and isinstance(messages, list) and all(map(_is_message, messages))):
-        raise RowError(f"the column {name!r} must be a list of messages with role and content text")
+        fault = "must be a list of messages with role and content text"
+        raise RowError(f"the column {name!r} {fault}{hint_for(messages)}")
     if messages[-1]["role"] == "assistant":
         raise RowError(
             f"the column {name!r} ends with the assistant, so there is nothing to answer"
@@ -33,16 +34,6 @@ def conversation_in(template: Template, row: Mapping[str, Any]) -> list[Message]
         return list(map(_to_message, messages))
     except ValueError as error:
         raise RowError(f"in the column {name!r}, {error}") from None
-
-
-def to_tools(listed: Any) -> list[dict[str, Any]]:
-    """Each as OpenAI has it, or its function alone. Raises ValueError."""
-    if isinstance(listed, list) and all(isinstance(each, dict) for each in listed):
-        functions = [each.get("function", each) for each in listed]
-        if all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions):
-            bare = ({key: f[key] for key in f if key != "type"} for f in functions)
-            return [{"type": "function", "function": function} for function in bare]
-    raise ValueError("must be a list of tools, each with a function's name")
 
 
 def transcript(messages: Iterable[Message]) -> str:
@@ -75,7 +66,7 @@ def _is_message(value: Any) -> bool:
 
 def _to_message(given: Mapping[str, Any]) -> Message:
     message: Message = {"role": given["role"], "content": given.get("content") or ""}
-    if calls := parsed(given.get("tool_calls")):
+    if calls := json_in(given.get("tool_calls")):
         if not isinstance(calls, list):
             raise ValueError("tool_calls must be a list")
         message["tool_calls"] = list(map(to_call, calls))

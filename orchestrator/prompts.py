@@ -10,11 +10,12 @@ from loomwork.clients.errors import RowError
 from loomwork.clients.model import Model
 from loomwork.clients.requests import Dialogue, Framing, Message, estimate_tokens
 from loomwork.clients.tokenizer import RemoteTokenizer
+from loomwork.orchestrator.cells import hint_for, json_in
 from loomwork.orchestrator.job import PromptSettings
-from loomwork.orchestrator.messages import conversation_in, to_tools, transcript
-from loomwork.orchestrator.settings.json_source import json_in
+from loomwork.orchestrator.messages import conversation_in, transcript
 from loomwork.orchestrator.templates import Template
 from loomwork.orchestrator.thinking import Tags, is_thinking
+from loomwork.orchestrator.tools import Tool, to_tools
 
 _SYSTEM_COLUMN = Template("{system}")
 _WITHOUT_TOOLS = "To leave them out, add --set 'input.tools=[]'"
@@ -27,6 +28,7 @@ class RowPrompt:
     token_ids: tuple[int, ...]  # with the start of the response
     untokenized: str | Dialogue | None = None  # in their place, and without that start
     messages: Sequence[Message] = ()  # unescaped, if a chat template is in use
+    tools: Sequence[Tool] = ()  # likewise
 
     @property
     def num_tokens(self) -> int:
@@ -83,19 +85,20 @@ class PromptBuilder:
             try:
                 tools = to_tools(json_in(row.get(column)) or [])
             except ValueError as error:
-                raise RowError(f"the column {column!r} {error}. {_WITHOUT_TOOLS}") from None
+                fault = f"the column {column!r} {error}{hint_for(row[column])}"
+                raise RowError(f"{fault}. {_WITHOUT_TOOLS}") from None
         if tools and not self.chat:
             raise RowError(f"the row has tools, but no chat template is in use. {_WITHOUT_TOOLS}")
-        framing = {"tools": tools, "chat_template_kwargs": settings.chat_template_kwargs}
-        return {name: value for name, value in framing.items() if value}
+        return ({"tools": tools} if tools else {}) | settings.framing
 
     async def build(self, row: Any) -> RowPrompt:
         text, messages = self.read(row)
         framing = self.framing(row)
+        tools = framing.get("tools", ())
         start, tokenizer = _filled(self._response_start, row), self._tokenizer
         if not tokenizer:
             sent = Dialogue.of(messages, framing) if messages else text
-            return RowPrompt(text, start, (), sent, messages)
+            return RowPrompt(text, start, (), sent, messages, tools)
         escaped_start = await self._escaped(self._response_start, row)
         if not self.chat:
             escaped = await self._escaped(self._template, row) + escaped_start
@@ -109,7 +112,7 @@ class PromptBuilder:
             turns.insert(0, {"role": "system", "content": system})
         await self._check_shown(messages, framing)
         if "tools" in framing and self._settings.tools_column:
-            framing["tools"] = await tokenizer.escape_json(framing["tools"])
+            framing["tools"] = await tokenizer.escape_json(tools)
         token_ids = await tokenizer.encode_chat(turns, framing=framing)
         # A thought that the template has opened is the response's, so that its text shows it.
         assert self._chat_template
@@ -118,7 +121,7 @@ class PromptBuilder:
             raise RowError("the chat template opens the thought, so leave it out of response_start")
         if start:
             token_ids += await tokenizer.encode_continuation(escaped_start)
-        return RowPrompt(text, opening + start, tuple(token_ids), None, messages)
+        return RowPrompt(text, opening + start, tuple(token_ids), None, messages, tools)
 
     async def _check_shown(self, messages: list[Message], framing: Framing) -> None:
         assert self._chat_template

@@ -13,6 +13,7 @@ from loomwork.orchestrator.settings.models import GeneratorSettings
 from loomwork.orchestrator.steps import Stepper
 from loomwork.orchestrator.text_steps import TextStepper
 from loomwork.orchestrator.thinking import Tags, is_thinking, latest_part
+from loomwork.orchestrator.tools import fault_in_calls
 from loomwork.orchestrator.tree import Step
 
 
@@ -30,6 +31,7 @@ class Scene:
         self.case = case
         self.tags = tags
         self._schema = schema
+        self._tools = prompt.tools
         self.first_step = stepper.first_step() if stepper else Step(0, "", [])
         # Of the text, not the ids: a chat template that shows the date must not undo a journal.
         self.hash = hashing.row_digest(case.row)
@@ -46,8 +48,12 @@ class Scene:
         """Why a response that goes no further is of no use, whatever the scorers say."""
         if is_thinking(response, self.tags):
             return "unclosed thought"
-        fault = self._schema and self._schema.fault_in(latest_part(response, self.tags))
-        return f"json_schema: {fault}" if fault else None
+        answer = latest_part(response, self.tags)
+        if self._schema and (fault := self._schema.fault_in(answer)):
+            return f"json_schema: {fault}"
+        if self._tools and (fault := fault_in_calls(answer, self._tools)):
+            return f"tools: {fault}"
+        return None
 
 
 @dataclass(frozen=True)

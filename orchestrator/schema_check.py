@@ -2,11 +2,8 @@
 
 from msgspec.structs import replace
 
-from loomwork.clients.client import Speaker
 from loomwork.clients.errors import JobError, RequestRejected
 from loomwork.clients.model import Model
-from loomwork.clients.pool import ReplicaPool
-from loomwork.clients.replica import Replica
 from loomwork.clients.requests import Dialogue, Prompt, Sample
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.schemas import to_schema
@@ -28,10 +25,7 @@ async def check_schemas(role: str, settings: GeneratorSettings, model: Model, ch
         prompt = Dialogue.asking("Hello")
     plain = replace(sampling_for(settings, 1, _TRIAL_TOKENS, 0), temperature=1.0)
 
-    async def check(client: Speaker) -> None:
-        pool = ReplicaPool([Replica(client)], model.pool.patience)
-        alone = Model(model.name, pool, model.context_tokens, abilities=model.abilities)
-
+    async def check(alone: Model) -> None:
         async def write(schema: object) -> Sample:
             try:
                 sampling = replace(plain, schema=to_schema(schema).text)
@@ -40,11 +34,13 @@ async def check_schemas(role: str, settings: GeneratorSettings, model: Model, ch
                 raise JobError(f"{model.name} cannot follow {role}.json_schema: {error}") from None
 
         if _is_free(await write(_TRIAL)):
-            raise JobError(f"{client.transport.url} ignores {role}.json_schema")
+            raise JobError(
+                f"{alone.pool.replicas[0].client.transport.url} ignores {role}.json_schema"
+            )
         if not column_named(settings.json_schema):
             await write(settings.json_schema)
 
-    await gather(check(each.client) for each in model.pool.replicas if each.is_up)
+    await gather(map(check, model.each_replica()))
 
 
 def _is_free(sample: Sample) -> bool:

@@ -8,7 +8,8 @@ import jsonschema_rs
 import msgspec
 
 from loomwork.clients.errors import RowError
-from loomwork.orchestrator.settings.json_source import column_named, json_in
+from loomwork.orchestrator.cells import hint_for, json_in
+from loomwork.orchestrator.settings.json_source import column_named
 
 _MAX_REMEMBERED = 1024
 _MAX_REASON_CHARS = 200
@@ -50,7 +51,7 @@ def schema_for(setting: object, row: Mapping[str, Any]) -> Schema | None:
     try:
         return to_schema(json_in(row.get(column)))
     except ValueError as error:
-        raise RowError(f"the column {column!r} {error}") from None
+        raise RowError(f"the column {column!r} {error}{hint_for(row.get(column))}") from None
 
 
 def _reason(error: Exception) -> str:

@@ -13,7 +13,7 @@ from loomwork.orchestrator.journal import Journal
 from loomwork.orchestrator.jury import Jury, Part
 from loomwork.orchestrator.scene import Scene
 from loomwork.orchestrator.thinking import latest_part
-from loomwork.orchestrator.tree import Node, Score
+from loomwork.orchestrator.tree import FINISHED, Node, Score
 
 _LAST_SHARE = 0.25  # of the nodes, that are asked the last question
 _MIN_FINALISTS = 2  # or that question would decide nothing
@@ -104,7 +104,7 @@ class _Sitting:
         scene, answers, read = self._scene, self.answers, dict[Node, str]()
         tags = scene.tags if part.scorer.settings.reads == "answer" else ()
         for node in nodes:
-            if part.needs_an_end and node.step.finish in (None, "length"):
+            if part.needs_an_end and node.step.finish not in FINISHED:
                 answers[node][part] = _NO_ANSWER
             elif part not in answers[node]:
                 read[node] = latest_part(self._texts[node], tags)

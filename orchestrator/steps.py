@@ -21,7 +21,12 @@ from loomwork.orchestrator.decoder import Decoder
 from loomwork.orchestrator.prompts import RowPrompt
 from loomwork.orchestrator.scheduler import Ticket
 from loomwork.orchestrator.settings.models import DEFAULT_TOP_K, GeneratorSettings
-from loomwork.orchestrator.thinking import find_answer_stop, find_thought, is_thinking
+from loomwork.orchestrator.thinking import (
+    find_answer_stop,
+    find_thought,
+    is_thinking,
+    settled_finish,
+)
 from loomwork.orchestrator.tree import Finish, Node, Step
 
 
@@ -103,44 +108,47 @@ class Stepper:
         return math.exp(-reading.logprobs[0] / (len(token_ids) - 1)), len(token_ids)
 
     async def sample(self, parent: Node, sampling: Sampling) -> list[Step]:
-        prefix = (*self.prompt.token_ids, *parent.token_ids)
-        if sampling.n <= self.model.abilities.max_choices:
-            samples = await self.ticket.sample(self.model, prefix, sampling)
-        else:
-            samples = await sample_in_parts(self.ticket, self.model, prefix, sampling)
-        before = parent.text
+        samples, before = await self._request(parent, sampling), parent.text
         steps = (self._to_step(parent, before, sample, sampling) for sample in samples)
         if parent.step.ends_mid_character or sampling.stop:
             return await gather(steps)
         return [await step for step in steps]  # these seldom wait, so tasks would only cost time
 
-    async def _to_step(self, parent: Node, before: str, sample: Sample, sampling: Sampling) -> Step:
-        delimiter = self.settings.step_delimiter
+    async def _request(self, parent: Node, sampling: Sampling) -> list[Sample]:
+        prefix = (*self.prompt.token_ids, *parent.token_ids)
+        if sampling.n <= self.model.abilities.max_choices:
+            return await self.ticket.sample(self.model, prefix, sampling)
+        return await sample_in_parts(self.ticket, self.model, prefix, sampling)
+
+    async def _to_step(self, parent: Node, before: str, sample: Sample, asked: Sampling) -> Step:
+        """Where the server has stopped too soon, it is asked to go on."""
+        step, is_paused = await self._read(parent, before, sample, asked)
+        while is_paused and not step.finish and (num_left := asked.max_tokens - step.num_tokens):
+            paused = Node(0, b"", parent, step, num_tokens=parent.num_tokens + step.num_tokens)
+            num_held = max(0, asked.min_tokens - step.num_tokens)
+            sampling = replace(asked, n=1, max_tokens=num_left, min_tokens=num_held)
+            sampling = self._guarded(
+                paused, sampling, self.settings.step_delimiter not in asked.stop
+            )
+            [sample] = await self._request(paused, sampling)
+            rest, is_paused = await self._read(paused, paused.text, sample, sampling)
+            step = step.then(rest)
+        return step
+
+    async def _read(
+        self, parent: Node, before: str, sample: Sample, sampling: Sampling
+    ) -> tuple[Step, bool]:
+        """The step, and whether a stop string has ended it before the answer."""
+        delimiter, is_paused = self.settings.step_delimiter, False
         if delimiter and delimiter in sampling.stop and delimiter in sample.text:
             sample = await self._decoder.cut(parent, len(before), sample, after=delimiter)
-        elif sample.finish == "stop" and self._is_premature(before, sample.text):
-            sample = await self._decoder.cut(parent, len(before), sample)
-            step = await self._settled(parent, before, sample, sampling)
-            return await self._go_on(parent, step, sampling)
-        return await self._settled(parent, before, sample, sampling)
+        elif sample.finish == "stop" and self._is_premature(before + sample.text, len(before)):
+            sample, is_paused = await self._decoder.cut(parent, len(before), sample), True
+        return await self._settled(parent, before, sample, sampling), is_paused
 
-    def _is_premature(self, before: str, added: str) -> bool:
-        """Whether the server has stopped in a thought, or at its end."""
-        text = before + added
-        is_thought = find_thought(text, self.settings.thinking)
-        return bool(is_thought) and not self._find_stop(text, len(before))
-
-    async def _go_on(self, parent: Node, step: Step, asked: Sampling) -> Step:
-        """`step`, made as long as was asked."""
-        if step.finish or (num_left := asked.max_tokens - step.num_tokens) < 1:
-            return step
-        num_tokens = parent.num_tokens + step.num_tokens
-        paused = Node(0, b"", parent, step, num_tokens=num_tokens)
-        num_held = max(0, asked.min_tokens - step.num_tokens)
-        sampling = replace(asked, n=1, max_tokens=num_left, min_tokens=num_held)
-        to_end = self.settings.step_delimiter not in asked.stop
-        [rest] = await self.sample(paused, self._guarded(paused, sampling, to_end))
-        return step.then(rest)
+    def _is_premature(self, text: str, num_old_chars: int) -> bool:
+        has_thought = find_thought(text, self.settings.thinking) is not None
+        return has_thought and not self._find_stop(text, num_old_chars)
 
     def _find_stop(self, text: str, num_old_chars: int) -> Stop | None:
         return find_answer_stop(text, self.settings.stop, num_old_chars, self.settings.thinking)
@@ -170,8 +178,7 @@ class Stepper:
                 token_ids = await self._decoder.trim(parent, token_ids, found.end)
             text, finish = text[: found.start], "stop"
 
-        if finish and is_thinking(text, self.settings.thinking):
-            finish = "length"
+        finish = settled_finish(finish, text, self.settings.thinking)
         keep = len(before)
         while not text.startswith(before[:keep]):
             keep -= 1

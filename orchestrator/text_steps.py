@@ -8,7 +8,7 @@ from loomwork.clients.errors import RowError
 from loomwork.clients.requests import REPLACEMENT, Sample, Sampling
 from loomwork.orchestrator.choices import sample_in_parts
 from loomwork.orchestrator.steps import Stepper
-from loomwork.orchestrator.thinking import is_thinking
+from loomwork.orchestrator.thinking import is_thinking, settled_finish, with_opener
 from loomwork.orchestrator.tree import Finish, Node, Step
 
 _MAX_REFUSALS = 4
@@ -44,8 +44,10 @@ class TextStepper(Stepper):
 
     def _with_thought(self, sample: Sample) -> Sample:
         """As a model writes it. With no answer after it, it is taken to be unclosed."""
-        if not (sample.thinking and self.settings.thinking):
+        if isinstance(self.prompt.untokenized, str):
             return sample
+        if not (sample.thinking and self.settings.thinking):
+            return replace(sample, text=with_opener(sample.text, self.settings.thinking))
         opener, closer = self.settings.thinking
         ending = f"\n{closer}\n\n{sample.text.lstrip()}" if sample.text else ""
         return replace(sample, text=f"{opener}\n{sample.thinking.strip()}{ending}")
@@ -63,8 +65,7 @@ class TextStepper(Stepper):
         end = len(text)
         if found := self._find_stop(text, len(before)):
             text, end, finish = text[: found.start], found.end, "stop"
-        if finish and is_thinking(text, self.settings.thinking):
-            finish = "length"
+        finish = settled_finish(finish, text, self.settings.thinking)
         # Without ids, there is no telling which tokens were cut off.
         logprob = sum(sample.logprobs) if sample.logprobs and end == len(whole) else None
         keep = min(len(before), len(text))

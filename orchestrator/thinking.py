@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from loomwork.clients.stops import Stop, find_stop
+from loomwork.orchestrator.tree import Finish
 
 type Tags = Sequence[str]  # what opens a thought and what closes it, or nothing
 
@@ -28,6 +29,17 @@ def find_thought(text: str, tags: Tags) -> Thought | None:
 
 def is_thinking(text: str, tags: Tags) -> bool:
     return bool((thought := find_thought(text, tags)) and thought.is_open)
+
+
+def with_opener(text: str, tags: Tags) -> str:
+    """For a response to a prompt that is out of sight, and may have opened the thought."""
+    is_headless = tags and tags[1] in text and tags[0] not in text
+    return f"{tags[0]}\n{text}" if is_headless else text
+
+
+def settled_finish(finish: Finish | None, text: str, tags: Tags) -> Finish | None:
+    """A response that ends in its thought counts as cut off."""
+    return "length" if finish and is_thinking(text, tags) else finish
 
 
 def split_thought(text: str, tags: Tags) -> tuple[str | None, str]:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 type Finish = Literal["eos", "stop", "length"]
+FINISHED = ("eos", "stop")  # and not cut off
 
 
 class Step(Struct, frozen=True, array_like=True, gc=False):

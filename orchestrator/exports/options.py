@@ -10,7 +10,7 @@ from loomwork.clients.errors import JobError
 Format = Literal["rows", "sft", "dpo", "kto", "prm", "trees", "dot", "traces"]
 Style = Literal["plain", "conversational"]
 Labels = Literal["score", "outcomes"]
-Thinking = Literal["keep", "drop"]
+Thinking = Literal["keep", "apart", "drop"]
 
 FINISHES = ("eos", "stop", "length", "budget")
 FLAWS = ("cut-off", "rejected", "judged-in-part", "empty")

@@ -16,13 +16,37 @@ _decode_lines = msgspec.json.Decoder().decode_lines
 
 def write_parquet(lines: IO[bytes], file: IO[bytes]) -> list[str]:
     """From JSON Lines. Returns the columns that had no one type, and were written as text."""
-    types = _find_types(lines)
+    types, calling = _find_types(lines), _conversations_with_calls(lines)
     mixed = [name for name, kind in types.items() if kind is None or _has_empty_struct(kind)]
-    schema = pyarrow.schema(types | dict.fromkeys(mixed, pyarrow.string()))
+    mixed = [name for name in mixed if name not in calling]
+    types |= dict.fromkeys(mixed, pyarrow.string())
+    read_as = pyarrow.schema(types | dict.fromkeys(calling, pyarrow.list_(pyarrow.string())))
+    schema = pyarrow.schema(types | dict.fromkeys(calling, pyarrow.list_(pyarrow.json_())))
     with parquet.ParquetWriter(file, schema, compression="zstd") as writer:
         for group in _groups(lines):
-            writer.write_table(_parse(_with_texts(group, mixed) if mixed else group, schema))
+            texts = _with_texts(group, mixed, calling) if mixed or calling else group
+            table = _parse(texts, read_as)
+            for name in calling:  # one by one, since Arrow cannot cast a column of nested nulls
+                place, field = schema.get_field_index(name), schema.field(name)
+                table = table.set_column(place, field, table[name].cast(field.type))
+            writer.write_table(table)
     return mixed
+
+
+def _conversations_with_calls(lines: IO[bytes]) -> set[str]:
+    """As structs, each call would gain the arguments of all the others."""
+    names = {
+        name
+        for group in _groups(lines)
+        if b'"tool_calls"' in group
+        for example in _decode_lines(group)
+        for name, value in example.items()
+        if isinstance(value, list) and any(isinstance(m, dict) and "tool_calls" in m for m in value)
+    }
+    for group in _groups(lines) if names else ():
+        for example in _decode_lines(group):
+            names = {name for name in names if isinstance(example.get(name), list | None)}
+    return names
 
 
 def _find_types(lines: IO[bytes]) -> dict[str, Any]:
@@ -82,10 +106,13 @@ def _has_empty_struct(kind: Any) -> bool:
     return (pyarrow.types.is_struct(kind) and not inner) or any(map(_has_empty_struct, inner))
 
 
-def _with_texts(group: bytes, names: list[str]) -> bytes:
+def _with_texts(group: bytes, names: list[str], lists: set[str]) -> bytes:
     examples = _decode_lines(group)
     for example in examples:
         for name in names:
             if not isinstance(example.get(name), str | None):
                 example[name] = msgspec.json.encode(example[name]).decode()
+        for name in lists:
+            if messages := example.get(name):
+                example[name] = [msgspec.json.encode(each).decode() for each in messages]
     return msgspec.json.Encoder().encode_lines(examples)

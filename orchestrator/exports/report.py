@@ -6,7 +6,7 @@ from typing import NamedTuple
 # What each filter stands for, and how to keep what it takes.
 _FILTERS = {
     "failed": ("that failed", "resume the run to try them again"),
-    "rejected": ("rejected", "keep them with --keep rejected"),
+    "rejected": ("rejected", "see why with --format rows --keep rejected"),
     "cut-off": ("cut off", "keep them with --keep cut-off, or raise generator.max_tokens"),
     "finish": ("with another finish", "add a --finish"),
     "judged-in-part": ("judged in part", "keep them with --keep judged-in-part"),

@@ -147,7 +147,8 @@ def by_source(rows: Iterable["Row"]) -> Iterator[list["Row"]]:
 
 def _source(row: "Row") -> object:
     if row.run.job.search.strategy == "score":
-        return row.run, row.run.prompts.read(row.record["input"])
+        prompts, input = row.run.prompts, row.record["input"]
+        return row.run, prompts.read(input), prompts.framing(input)
     return row.run, row.record.get("source_row", row.record["row"])
 
 

@@ -8,8 +8,7 @@ from functools import cached_property
 from loomwork.orchestrator.exports.options import FINISHES, FLAWS, Options
 from loomwork.orchestrator.exports.runs import Response, unlike
 from loomwork.orchestrator.hashing import digest
-
-_FINISHED = ("eos", "stop")
+from loomwork.orchestrator.tree import FINISHED
 
 
 class Sieve:
@@ -20,7 +19,7 @@ class Sieve:
         self._options = options
         # A tree is for seeing what happened, flaws included.
         self._kept = FLAWS if options.format in ("trees", "dot") else options.keep
-        self._finishes = options.finish or (FINISHES if "cut-off" in self._kept else _FINISHED)
+        self._finishes = options.finish or (FINISHES if "cut-off" in self._kept else FINISHED)
 
     def sift(self, responses: Iterable[Response]) -> list[Response]:
         return [response for response in responses if self.passes(response)]
@@ -58,7 +57,7 @@ class Sieve:
             return "screened-out"
         if not response.is_judged_whole and "judged-in-part" not in kept:
             return "judged-in-part"
-        is_open = response.thinking and response.finish not in _FINISHED
+        is_open = response.thinking and response.finish not in FINISHED
         if not response.answer.strip() and "empty" not in kept and not is_open:
             return "empty"
         return None
@@ -72,7 +71,7 @@ class Sieve:
         if least is not None and response.value < least:
             return "min-score"
         if self._options.dedupe:
-            key = digest(response.prompt, " ".join(response.text.casefold().split()))
+            key = digest(response.prompt, response.framing, response.text.casefold().split())
             if not self._seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", (key,)).rowcount:
                 return "duplicate"
         return None

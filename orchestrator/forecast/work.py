@@ -5,6 +5,7 @@ from typing import NamedTuple
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.settings.questions import JudgeSettings
 from loomwork.orchestrator.settings.search import STEPWISE
+from loomwork.orchestrator.settings.sizes import most_rollouts
 
 _TEXT_BYTES = 8  # of a token. English takes about four.
 _NODE_BYTES = 64  # compressed
@@ -26,6 +27,9 @@ class Work(NamedTuple):
 def work_of(job: Job) -> Work:
     search, length = job.search, job.generator.max_tokens
     budget, results = search.budget, search.results
+    if search.strategy == "rollouts":
+        count = min(budget, most_rollouts(search.subtrees, search.n_expand, length)) + results
+        return Work(budget + results, count * length, length, count)
     if search.strategy in STEPWISE:  # and then each result is carried on to its end
         generated = budget * min(job.generator.step_tokens, length) + results * length
         return Work(budget + results, generated, length, budget + results)

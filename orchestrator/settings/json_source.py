@@ -34,25 +34,3 @@ def read_json(value: Any) -> Any:
         raise ValueError(f"{value} is not UTF-8 text; save it as UTF-8") from None
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"{value if is_file_name(value) else 'it'} is not JSON: {error}") from None
-
-
-def parsed(cell: Any) -> Any:
-    """A table can hold JSON only as text. What is not JSON stays as it is."""
-    if not isinstance(cell, str):
-        return cell
-    try:
-        return msgspec.json.decode(cell) if cell.strip() else None
-    except (ValueError, RecursionError):
-        return cell
-
-
-def without_padding(value: Any) -> Any:
-    """Parquet gives every object the keys of all the others, as nulls. No schema needs one."""
-    if isinstance(value, dict):
-        return {key: without_padding(each) for key, each in value.items() if each is not None}
-    return list(map(without_padding, value)) if isinstance(value, list) else value
-
-
-def json_in(cell: Any) -> Any:
-    """Of a schema or a list of tools. JSON text has no padding, so it is taken as it is."""
-    return parsed(cell) if isinstance(cell, str) else without_padding(cell)

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, JsonValue, Tag, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from loomwork.clients.abilities import Judging
-from loomwork.clients.requests import Framing
 from loomwork.orchestrator.settings.criterion import Criterion
+from loomwork.orchestrator.settings.framing import FramingSettings
 from loomwork.orchestrator.settings.gate import GateSettings
 from loomwork.orchestrator.settings.role import ModelScorerSettings
 from loomwork.orchestrator.settings.rubric import parse_rubric, read_rubric
@@ -40,14 +40,13 @@ _Listed = Annotated[
 ]
 
 
-class JudgeSettings(ModelScorerSettings):
+class JudgeSettings(ModelScorerSettings, FramingSettings):
     usual_min = 0.0
 
     questions: list[_Listed] = []
     rubric: Text | None = None
     rubric_text: str | None = None  # read once, so that a stored job needs no file
     template: Text = DEFAULT_JUDGE_TEMPLATE
-    chat_template_kwargs: dict[str, JsonValue] = {}
     answer_suffix: str = ""
     yes: Words = ["yes"]
     no: Words = ["no"]
@@ -74,10 +73,6 @@ class JudgeSettings(ModelScorerSettings):
     def vetoes(self) -> dict[int, tuple[str, float]]:
         numbered = enumerate(self.criteria)
         return {i: (each.name, each.least) for i, each in numbered if each.least is not None}
-
-    @property
-    def framing(self) -> Framing:
-        return self.model_dump(include={"chat_template_kwargs"}, exclude_defaults=True)
 
     @property
     def columns(self) -> frozenset[str]:

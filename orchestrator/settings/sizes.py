@@ -39,7 +39,7 @@ def sized(search: SearchSettings, generator: GeneratorSettings, has_scorer: bool
         "beam": subtrees * beam_width * search.n_expand * max_depth,
         "particle": subtrees * particles * max_depth,
         "mcts": subtrees * round_budget * max_depth,
-        "rollouts": subtrees * (1 + search.n_expand * depth.bit_length()) * max_depth,
+        "rollouts": most_rollouts(subtrees, search.n_expand, max_depth) * max_depth,
         "best_of_n": results * (_WIDTH if has_scorer or search.vote else 1),
         "enumerate": results * _EXPANSIONS_PER_RESULT + along_a_text,
         "propose": candidates * (1 + search.answers),
@@ -57,6 +57,10 @@ def sized(search: SearchSettings, generator: GeneratorSettings, has_scorer: bool
     sizes |= {"particles": particles, "candidates": candidates, "budget": budget}
     screen = strategy == "shuttle" if search.screen is None else search.screen
     return search.model_copy(update=sizes | {"screen": screen})
+
+
+def most_rollouts(subtrees: int, n_expand: int, max_depth: int) -> int:
+    return subtrees * (1 + n_expand * max_depth.bit_length())
 
 
 def _check_needs_no_scorer(search: SearchSettings) -> None:

@@ -10,7 +10,7 @@ from loomwork.clients.tasks import gather
 from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.records import describe_node
 from loomwork.orchestrator.strategies.results import by_score, commit, distinct
-from loomwork.orchestrator.tree import Node
+from loomwork.orchestrator.tree import FINISHED, Node
 
 
 @dataclass
@@ -44,12 +44,12 @@ async def rollouts(context: Context) -> list[Node]:
         room = (settings.budget - context.num_spent) // settings.n_expand
         searches = searches[:room]
         outcomes = await _roll_out(context, [each.middle for each in searches], settings.n_expand)
-        # One that the budget cut short decides nothing.
+        # Probes that the budget or max_tokens cut short decide nothing.
         decided = []
         for search, ends in zip(searches, outcomes, strict=True):
             if any(map(_passes, ends)):
                 search.last_right = search.middle.depth
-            elif all(node.has_ended for node in ends):
+            elif all(node.has_ended for node in ends) and any(map(_is_wrong, ends)):
                 search.first_wrong = search.middle.depth
             else:
                 continue
@@ -81,9 +81,9 @@ def _tip(node: Node) -> Node:
 
 
 def _passes(node: Node) -> bool:
-    return node.step.finish in ("eos", "stop") and not node.rejected_by
+    return node.step.finish in FINISHED and not node.rejected_by
 
 
 def _is_wrong(node: Node) -> bool:
     """One that was cut off may have had no wrong step."""
-    return node.step.finish in ("eos", "stop") and bool(node.rejected_by)
+    return node.step.finish in FINISHED and bool(node.rejected_by)

@@ -22,6 +22,11 @@ async def test_it_says_once_and_early_that_many_results_are_cut_off(toy, tmp_pat
     assert "the search chose 100% of each response\n" in log_of(tmp_path / "whole")
 
 
+async def test_it_says_when_most_rows_are_rejected(toy, tmp_path):
+    await run(toy.job(scorer={"required": True, "min": 99.0}), ["P"] * 5, tmp_path)
+    assert log_of(tmp_path).count("3 of the first 3 rows were rejected") == 1
+
+
 async def test_it_says_what_share_of_each_response_was_searched(toy, tmp_path):
     job = toy.job(generator={"max_tokens": 16}, search={"budget": 2})
     records = await run(job, ["P"] * 4, tmp_path)

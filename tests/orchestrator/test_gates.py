@@ -43,7 +43,10 @@ async def test_a_gate_runs_first_wherever_it_is_listed_and_its_rejects_cost_noth
     assert judged(toy) == ["xz|Q", "x|Q"]
     node = loomwork.read_tree(tmp_path, 0)["nodes"][1]
     assert (node["score"], node["scores"], node["rejected_by"]) == (None, {"has_x": 0}, "has_x")
-    labels = {each["completion"]: each["label"] for each in exported(tmp_path, "kto")}
+    with pytest.raises(JobError, match="needs --threshold"):
+        exported(tmp_path, "kto")
+    examples = exported(tmp_path, "kto", threshold=-9)
+    labels = {each["completion"]: each["label"] for each in examples}
     assert labels == {"zzz": False, "zz": False, "xz": True, "x": True}
     pairs = {(each["chosen"], each["rejected"]) for each in exported(tmp_path, "dpo")}
     assert pairs == {("xz", "zz"), ("x", "zzz")}

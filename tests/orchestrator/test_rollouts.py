@@ -53,6 +53,21 @@ async def test_nothing_is_probed_where_no_response_passes(toy):
     assert (record["status"], record["nodes"]) == ("rejected", 12 * 4)
 
 
+async def test_probes_that_are_all_cut_off_decide_nothing():
+    def write(parent, i):
+        is_first = all(
+            node is node.parent.children[0] for node in parent.lineage() if node.depth > 1
+        )
+        return "ab"[i] if not parent.depth else "c" if i or not is_first else ".c"[parent.depth < 2]
+
+    def value(text):
+        return float(text == "ac.")
+
+    context, [chosen] = await search(value, strategy="rollouts", write=write, least=1.0, subtrees=2)
+    assert [node.text for node in context.nodes if node.details] == [chosen.text] == ["ac."]
+    assert context.num_spent > 6
+
+
 async def test_reordering_replies_changes_nothing():
     outcomes = set()
     for _ in range(5):

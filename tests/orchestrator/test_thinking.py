@@ -38,6 +38,18 @@ async def test_a_stop_string_fires_only_in_the_answer(toy, stop, strategy, sizes
     assert record["usage"]["generated_tokens"] == -result["logprob"] == num_tokens
 
 
+async def test_any_number_of_stops_may_come_before_the_answer(toy):
+    toy.write = saying("<think>a</think>" + "\n" * 300 + "b\nc")
+    [record] = await run(job_for(toy, stop=["\n"], max_tokens=400), ["P"])
+    assert record["results"][0]["answer"] == "b"
+
+
+async def test_a_given_response_may_lack_its_opening_tag(toy):
+    row = {"prompt": "P", "response": "zzz?</think>\n\nz"}
+    [record] = await run(job_for(toy, "score"), [row])
+    assert (record["results"][0]["answer"], round(record["results"][0]["score"])) == ("z", 1)
+
+
 async def test_only_a_tag_that_opens_the_response_is_a_thought(toy):
     toy.write = saying("Say <think> and. More")
     [record] = await run(job_for(toy, stop=["."]), ["P"])
@@ -116,6 +128,8 @@ async def test_an_export_keeps_or_drops_the_thinking(toy, tmp_path):
 
     assert exported("sft")["completion"] == THOUGHT + "z\nzz"
     assert exported("sft", thinking="drop")["completion"] == "z\nzz"
+    [apart] = exported("sft", thinking="apart", style="conversational")["completion"]
+    assert (apart["reasoning_content"], apart["content"]) == ("One.\nTwo é.", "z\nzz")
     kept, dropped = exported("rows"), exported("rows", thinking="drop")
     assert (kept.pop("thinking"), kept["response"]) == ("One.\nTwo é.", "z\nzz")
     assert kept == dropped

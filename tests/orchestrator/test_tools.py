@@ -1,5 +1,6 @@
 """Tools and tool calls, from a row through the chat template to the export."""
 
+import asyncio
 import json
 
 import pytest
@@ -10,10 +11,14 @@ from tests.support.helpers import read_lines, run
 from tests.support.toy_server import EOS, decode, plain_template, saying
 from tests.support.toy_service import OPTIONAL, ToyService
 
-WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {}}}}
+WEATHER = {
+    "name": "weather",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+}
 TOOLS = [{"type": "function", "function": WEATHER}]
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 SENT = {"id": "call00001", **CALL, "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+PADDED = {"id": None, "function": {"name": "weather", "arguments": {"city": "Oslo", "n": None}}}
 MESSAGES = [
     {"role": "user", "content": "Rain?"},
     {"role": "assistant", "content": "", "tool_calls": [CALL]},
@@ -33,7 +38,7 @@ def job_for(toy, **input):
 
 
 def as_openai_has_it():
-    calling = {"role": "assistant", "content": None, "tool_calls": [SENT | {"id": None}]}
+    calling = {"role": "assistant", "content": None, "tool_calls": [PADDED]}
     return [MESSAGES[0] | {"tool_calls": None}, calling, MESSAGES[2]]
 
 
@@ -56,6 +61,40 @@ async def test_they_reach_the_template_the_judge_and_the_export(toy, tmp_path, r
     assert (pair["prompt"], json.loads(pair["tools"])) == (MESSAGES, TOOLS)
     assert pair["chosen"] == [{"role": "assistant", "content": "zz", "tool_calls": [CALL]}]
     assert pair["rejected"] == [{"role": "assistant", "content": "<tool_call>{</tool_call>"}]
+
+
+@pytest.mark.parametrize(
+    ("call", "fault"),
+    [
+        ('{"name": "weather", "parameters": {"city": "Oslo"}}', None),
+        ('{"name": "weather", "city": "Oslo"}', "malformed"),
+        ('{"name": "climate", "arguments": {}}', "there is no tool 'climate'"),
+        ('{"name": "weather", "arguments": {"city": 3}}', 'is not of type "string"'),
+    ],
+)
+async def test_a_responses_calls_are_checked_against_its_tools(toy, call, fault):
+    toy.template, toy.write = full_template, saying(f"<tool_call>{call}</tool_call>")
+    [record] = await run(job_for(toy, tools=TOOLS), ["P"])
+    assert record["status"] == ("rejected" if fault else "ok")
+    assert (fault or "") in record["results"][0].get("rejected_by", "")
+
+
+@pytest.mark.parametrize("name", ["sft.jsonl", "sft.parquet"])
+async def test_calls_with_unlike_arguments_load_as_they_were_and_can_be_input(toy, tmp_path, name):
+    from datasets import load_dataset
+
+    calls = [CALL, CALL | {"function": {"name": "count", "arguments": {"city": 3, "n": 1}}}]
+    rows = [[MESSAGES[0], MESSAGES[1] | {"tool_calls": [call]}, MESSAGES[2]] for call in calls]
+    toy.template, toy.write = full_template, saying(WRITTEN)
+    await run(job_for(toy, tools=TOOLS), [{"messages": row} for row in rows], tmp_path / "a")
+    loomwork.export(tmp_path / "a", "sft", file := tmp_path / name)
+    kind = file.suffix[1:].removesuffix("l")
+    loaded = load_dataset(kind, data_files=str(file), cache_dir=tmp_path / "cache")["train"]
+    assert list(loaded["prompt"]) == rows
+    assert loaded[1]["completion"][0]["tool_calls"] == [CALL]
+    await asyncio.to_thread(loomwork.run, job_for(toy), file, tmp_path / "b")
+    loomwork.export(tmp_path / "b", "sft", tmp_path / "again.jsonl")
+    assert [each["prompt"] for each in read_lines(tmp_path / "again.jsonl")] == rows
 
 
 async def test_a_control_token_in_a_tool_or_a_call_stays_text(toy):

@@ -246,5 +246,5 @@ def test_the_official_client_gets_json_from_a_real_model(local_url):
     assert begun.choices[0].message.content.startswith("{")
     with pytest.raises(openai.BadRequestError, match="Invalid type: pet"):
         client.chat.completions.create(**asking_for({"type": "pet"}))
-    with pytest.raises(openai.APIError, match="Invalid type: pet"):
+    with pytest.raises(openai.BadRequestError, match="Invalid type: pet"):
         list(client.chat.completions.create(**asking_for({"type": "pet"}), stream=True))

@@ -15,6 +15,12 @@ from loomwork.orchestrator.messages import transcript
 
 type Example = dict[str, Any]
 
+_NO_TOOLS = "plain prompts do not show their tools; write --style conversational instead"
+_MIXED_ARGUMENTS = (
+    "only some runs have chat_template_kwargs, and TRL refuses the nulls of the others; "
+    "export them apart"
+)
+
 
 class Shaping:
     def __init__(self, options: Options, runs: list[Run], sieve: Sieve, report: Report) -> None:
@@ -27,6 +33,12 @@ class Shaping:
         # TRL has no conversational form of stepwise data.
         has_chat = any(run.job.input.chat for run in runs) and options.format != "prm"
         self._is_conversational = options.style == "conversational" if options.style else has_chat
+        if options.thinking == "apart" and not (
+            self._is_conversational or options.format == "rows"
+        ):
+            raise JobError("--thinking apart needs messages: add --style conversational")
+        if self._is_conversational and len({bool(run.job.input.framing) for run in runs}) > 1:
+            report.notes.append(_MIXED_ARGUMENTS)
 
     def prompt(self, response: Response) -> object:
         text, messages = response.prompt
@@ -40,19 +52,24 @@ class Shaping:
     def completion(self, response: Response) -> object:
         if not self._is_conversational:
             return response.text
-        message: Message = {"role": "assistant", "content": response.text}
+        thought = response.text.removesuffix(response.answer)
         content, calls = read_calls(response.answer)
-        if calls and "tools" in response.framing:
-            thought = response.text.removesuffix(response.answer)
-            message |= {"content": thought + content, "tool_calls": calls}
-        return [message]
+        if not (calls and "tools" in response.framing):
+            content, calls = response.answer, []
+        message: Message = {"role": "assistant", "content": thought + content}
+        if self.options.thinking == "apart":
+            message |= {"content": content, "reasoning_content": response.thinking or ""}
+        return [message | {"tool_calls": calls} if calls else message]
 
     def framing(self, response: Response) -> Example:
         """As TRL takes it. The tools are JSON text, which any table holds unchanged."""
-        framing = response.framing if self._is_conversational else {}
+        if not (framing := response.framing):
+            return framing
         if "tools" in framing:
             framing["tools"] = msgspec.json.encode(framing["tools"]).decode()
-        return framing
+            if not self._is_conversational and _NO_TOOLS not in self.report.notes:
+                self.report.notes.append(_NO_TOOLS)
+        return framing if self._is_conversational else {}
 
     def exchange(self, response: Response) -> Example:
         example = {"prompt": self.prompt(response), "completion": self.completion(response)}

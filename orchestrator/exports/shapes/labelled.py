@@ -17,14 +17,18 @@ class _Rule(NamedTuple):
 
 
 def _rule_for(options: Options, run: Run) -> _Rule:
-    """Where scores have no natural threshold, what passes the gates is good."""
+    """Where gates alone decide, what passes them is good."""
     kinds, labels = {scorer.kind for scorer in run.job.scorer}, options.labels
-    if run.job.search.strategy == "rollouts":  # it scores no step
+    if is_rollouts := run.job.search.strategy == "rollouts":  # it scores no step
         labels = labels or "outcomes"
-    rates_steps = options.format == "prm" and labels != "outcomes" and "process_reward" in kinds
-    if options.threshold is not None or rates_steps or kinds <= {"questions", "bayesian"}:
-        return _Rule(options.threshold or 0, labels == "outcomes")
-    if labels != "score" and any(scorer.has_gate for scorer in run.job.scorer):
+    if options.threshold is not None:
+        return _Rule(options.threshold, labels == "outcomes")
+    raters = [scorer for scorer in run.job.scorer if scorer.kind == "process_reward"]
+    if options.format == "prm" and labels != "outcomes" and raters:
+        return _Rule(raters[0].least or 0, False)
+    if kinds <= {"questions", "bayesian"}:
+        return _Rule(0, labels == "outcomes")
+    if labels != "score" and (is_rollouts or all(scorer.required for scorer in run.job.scorer)):
         return _Rule(-math.inf, True)
     raise JobError(
         f"{options.format} needs --threshold, the least score that is labelled true: the scores in "
@@ -56,6 +60,8 @@ def prm(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
                 else:
                     steps = [(n.keep + len(n.text), n.node in good) for n in branch.path[1:]]
                 texts, labels = _cut(branch, steps)
+                if branch.is_rejected and labels:
+                    labels[-1] = False
                 for label in labels:
                     counts[label] += 1
                 yield {"prompt": shaping.prompt(branch), "completions": texts, "labels": labels}
@@ -64,13 +70,16 @@ def prm(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
 def _by_scores(row: Row, threshold: float, sieve: Sieve) -> tuple[list[Response], set[int]]:
     """A branch that was given up at a bad step is kept too, to show where a response fails."""
     branches, good_nodes = [], set[int]()
+    has_rater = any(scorer.kind == "process_reward" for scorer in row.run.job.scorer)
     for leaf in row.leaves(with_unfinished=True):
         if not leaf.has_ended and leaf.value >= threshold:
             continue
         steps = leaf.path[1:]
         scores = {node.node: node.score for node in steps if node.score is not None}
         leaf.is_judged_whole = not any(node.truncated for node in steps)
-        is_rated = leaf.path[-1].whole_step_scores or len(scores) + leaf.is_rejected == len(steps)
+        # Beside responses that are split in steps, one that a gate kept from the rater stands out.
+        is_by_nodes = len(scores) + (leaf.is_rejected and not has_rater) == len(steps)
+        is_rated = leaf.path[-1].whole_step_scores or is_by_nodes
         if (leaf.score is not None or leaf.is_rejected) and not is_rated:
             sieve.taken["unscored-step"] += 1
         elif sieve.passes(leaf, may_be_unfinished=not leaf.has_ended):

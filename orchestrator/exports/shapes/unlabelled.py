@@ -21,6 +21,7 @@ def flat_rows(rows: Iterable[Row], shaping: Shaping) -> Iterator[Example]:
             own["score"] = response.score
             own |= {f"score: {name}": value for name, value in response.result["scores"].items()}
             own |= {"logprob": response.result["logprob"], "finish": response.finish}
+            own |= {"rejected_by": response.result["rejected_by"]} if response.is_rejected else {}
             own |= {name: record[name] for name in _PLACE if name in record}
             columns = record["input"]
             yield (
