@@ -41,7 +41,9 @@ class PromptBuilder:
     def __init__(
         self, settings: PromptSettings, model: Model | None, chat: bool, tags: Tags = ()
     ) -> None:
-        self._settings = settings
+        self._tools_column = settings.tools_column
+        self._tools: object = None if self._tools_column else settings.tools
+        self._framing = settings.framing
         self._template = Template(settings.template)
         self._system = Template(settings.system or "")
         self._uses_system_column = settings.uses_system_column
@@ -79,17 +81,16 @@ class PromptBuilder:
 
     def framing(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """What the chat template gets besides the row's messages."""
-        settings = self._settings
-        tools: object = settings.tools
-        if column := settings.tools_column:
+        tools, column = self._tools, self._tools_column
+        if column and row.get(column) is not None:
             try:
-                tools = to_tools(json_in(row.get(column)) or [])
+                tools = to_tools(json_in(row[column]) or [])
             except ValueError as error:
                 fault = f"the column {column!r} {error}{hint_for(row[column])}"
                 raise RowError(f"{fault}. {_WITHOUT_TOOLS}") from None
         if tools and not self.chat:
             raise RowError(f"the row has tools, but no chat template is in use. {_WITHOUT_TOOLS}")
-        return ({"tools": tools} if tools else {}) | settings.framing
+        return ({"tools": tools} if tools else {}) | self._framing
 
     async def build(self, row: Any) -> RowPrompt:
         text, messages = self.read(row)
@@ -111,7 +112,7 @@ class PromptBuilder:
             system = await self._escaped(self._system_of(row), row)
             turns.insert(0, {"role": "system", "content": system})
         await self._check_shown(messages, framing)
-        if "tools" in framing and self._settings.tools_column:
+        if "tools" in framing and self._tools_column:
             framing["tools"] = await tokenizer.escape_json(tools)
         token_ids = await tokenizer.encode_chat(turns, framing=framing)
         # A thought that the template has opened is the response's, so that its text shows it.

@@ -14,6 +14,12 @@ _ANNOUNCED = re.compile(r"\banswer(?:\s+is\b|[\s*]*:)[\s:*]*(.+)", re.IGNORECASE
 _STYLED = re.compile(r"\\(?:text|math)[a-z]*\s*\{([^{}]*)\}")
 _DELIMITERS = re.compile(r"\\?\$|\\[()\[\]]")
 _SCIENTIFIC = re.compile(r"(?<![\w.])\d+(?:\.\d+)?[eE][+-]?\d{1,3}\b")
+_GROUPED = re.compile(r"(?<![\w.,])\d{1,3}(?:[ \u00a0\u202f]\d{3})+\b")
+_PLAIN = {
+    0x2212: "-",
+    **dict.fromkeys(map(ord, "€£¥₹"), ""),
+    **{0xFF10 + n: str(n) for n in range(10)},
+}
 _CHOICE = re.compile(r"(?:[Oo]ption |[Cc]hoice )?\(?([A-J])(?:[).:]|$| because)")
 _HAS_MATHS = re.compile(r"[\d\\^=*/<>∞π√]|\b\w\s*[-+]\s*\w\b")
 _NAME_OR_DATE = re.compile(r"[A-Z][A-Za-z\d]|\d{4}-\d\d-\d\d|\d+:\d\d")
@@ -38,12 +44,15 @@ def answer(prompt: str, response: str, row: Mapping[str, Any]) -> bool:
     # Read as maths, a word is a product of its letters, and "Pairs" would equal "Paris".
     if not _HAS_MATHS.search(wanted) or _NAME_OR_DATE.match(wanted):
         return False
-    return _are_equal(_parse_gold(gold), parse(response if boxes else _marked(response, given[0])))
+    found = parse(response if boxes else _marked(response, given[0]))
+    may_be_decimal = re.fullmatch(r"-?\d+,\d{1,2}", wanted)  # or else it is two solutions
+    readings = [gold, wanted.replace(",", ".")] if may_be_decimal else [gold]
+    return any(_are_equal(_parse_gold(each), found) for each in readings)
 
 
 def _standard(text: str) -> str:
-    """In LaTeX, the e of 1e-05 is Euler's number."""
-    text = text.replace("\N{MINUS SIGN}", "-").strip()
+    """With numbers as LaTeX reads them. To it, "1 250" is 251 and the e of 1e-05 is Euler's."""
+    text = _GROUPED.sub(lambda found: "".join(found[0].split()), text.translate(_PLAIN)).strip()
     return _SCIENTIFIC.sub(lambda found: f"{Decimal(found[0]):f}", text)
 
 
