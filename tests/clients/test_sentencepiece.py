@@ -32,7 +32,7 @@ async def model(url):
 
 
 async def test_a_prompt_gets_one_bos_and_no_stray_space(model):
-    builder = PromptBuilder(InputSettings(response_start="once"), model.tokenizer, chat=True)
+    builder = PromptBuilder(InputSettings(response_start="once"), model, chat=True)
     plain, odd = [await builder.build({"prompt": text}) for text in ("old", "a <s>old</s> b")]
     text = await model.tokenizer.decode(plain.token_ids)
     assert text.endswith("reply:once")
@@ -41,7 +41,7 @@ async def test_a_prompt_gets_one_bos_and_no_stray_space(model):
 
 
 async def test_an_unfinished_character_does_not_take_its_neighbours_with_it(model):
-    prompt = await PromptBuilder(InputSettings(), model.tokenizer, False).build({"prompt": "a"})
+    prompt = await PromptBuilder(InputSettings(), model, False).build({"prompt": "a"})
     token_ids = (await model.tokenizer.encode_continuation("日本語"))[:-1]
 
     async def sample(*_):

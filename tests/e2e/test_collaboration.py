@@ -62,6 +62,8 @@ async def test_every_strategy_that_writes_can_use_a_pair(pair_url, strategy):
     else:
         job["search"] |= {"n_expand": 2, "budget": 4}
         job["scorer"] = [{"questions": ["Is it a fruit?"]}]
+    if strategy == "rollouts":
+        job["scorer"][0] |= {"required": True, "min": -99.0}
     if strategy == "propose":
         job["prompter"] = job["generator"]
         job["search"] = {"strategy": strategy, "candidates": 2}
