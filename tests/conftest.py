@@ -19,8 +19,8 @@ os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-LIGHT_PLACES = {"orchestrator", "loomwork", "servers", "test_services.py", "test_install.py"}
-LIGHT_PLACES |= {"test_collaboration.py"}  # so that both processes take about as long
+LIGHT_PLACES = {"orchestrator", "loomwork", "servers", "faults", "test_services.py"}
+LIGHT_PLACES |= {"test_install.py", "test_collaboration.py"}  # so that both processes take about as long
 MODEL_FIXTURES = {"local_url", "vllm_url", "server_url", "reference", "real"}
 
 
