@@ -2,16 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from loomwork.clients.errors import JobError
 from loomwork.clients.log import log
 from loomwork.clients.tasks import background, task_group
 from loomwork.orchestrator import resume
 from loomwork.orchestrator.announcer import Announcer
+from loomwork.orchestrator.backlog import Backlog
 from loomwork.orchestrator.inputs import Input
 from loomwork.orchestrator.inputs.faults import BrokenOff
 from loomwork.orchestrator.job import Job
@@ -27,7 +28,6 @@ from loomwork.orchestrator.provider import LocalProvider
 from loomwork.orchestrator.pulse import Pulse
 from loomwork.orchestrator.scheduler import Scheduler, Ticket
 from loomwork.orchestrator.search import Searcher
-from loomwork.orchestrator.shards import Shard
 from loomwork.orchestrator.spending import Spending, check_limits
 from loomwork.orchestrator.store import RunStore, layout, open_store
 
@@ -45,20 +45,19 @@ async def run_job(
 ) -> None:
     """Search every row that the folder lacks. Cancelling it saves every reply received."""
     announcer = Announcer(on_event)
-    async with announcer.catching_up(), open_store(folder) as store:
+    async with announcer.catching_up(), open_store(folder) as store, AsyncExitStack() as stack:
         if store.job:
             job = resume.continued(job, store.job)
         job = await with_default_model(job, provider)
         progress.statuses.update(store.statuses)
         progress.budget_is_a_cap = bool(job.generator.step_delimiter)
-        if input.num_rows is not None:
-            progress.total_rows = job.input.num_searches(input.num_rows)
-        pending = _unfinished(input, job, store, progress)
-        first = await anext(pending, None)
-        if first is None:
-            _check_all_read(progress)
+        backlog = Backlog(input, job.input, store, progress)
+        pending = await stack.enter_async_context(aclosing(backlog.searches()))
+        if (first := await anext(pending, None)) is None:
+            await backlog.count()
+            backlog.check_all_done()
             if not store.job:  # a shard of a short input
-                await store.begin(job, progress.total_rows)
+                await store.begin(job, progress.total_rows, backlog.stamp)
             return
         check_limits(job.limits, store.spent, any(role.is_priced for role in job.roles.values()))
         if store.job:
@@ -73,35 +72,13 @@ async def run_job(
                 searcher = await prepare(job, strategy, models, scheduler, progress, on_event)
                 if store.job:
                     resume.continued(searcher.job, store.job)  # the servers may have changed
-                await store.begin(searcher.job, progress.total_rows)
+                await store.begin(searcher.job, progress.total_rows, backlog.stamp)
                 progress.started = time.monotonic()
                 pulse = Pulse(progress, searcher.live, partial(store.write_meta, "pulse"))
-                async with background(pulse.run()):
+                async with background(pulse.run()), task_group() as tasks:
+                    tasks.create_task(backlog.count())
                     await _Rows(searcher, scheduler, store, announcer).run(first, pending)
-    _check_all_read(progress)
-
-
-def _check_all_read(progress: Progress) -> None:
-    if progress.statuses.total() < (progress.total_rows or 0):
-        raise JobError("the input became shorter during the run; restore it, and resume")
-
-
-async def _unfinished(
-    input: Input, job: Job, store: RunStore, progress: Progress
-) -> AsyncGenerator[tuple[int, Any]]:
-    """The searches still to do, by index. A row's repeats are neighbours, in one shard."""
-    shard, repeat, count = Shard.parse(job.input.shard), job.input.repeat, 0
-    async for row in input.rows:
-        if shard.has(count):
-            for index in range(count * repeat, (count + 1) * repeat):
-                if not store.is_finished(index, row):
-                    yield index, row
-        count += 1
-    if count != input.limit:
-        store.check_end(count * repeat)
-    if input.num_rows is None:
-        progress.total_rows = job.input.num_searches(count)
-        store.write_meta("total_rows", progress.total_rows)
+    backlog.check_all_done()
 
 
 def _max_idle(job: Job, models: Models) -> int:

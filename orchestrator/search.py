@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from msgspec import UNSET
+from msgspec import UNSET, json
 
 from loomwork.clients.errors import RowError
 from loomwork.clients.tasks import gather
@@ -28,6 +28,8 @@ from loomwork.orchestrator.strategies import Strategy
 from loomwork.orchestrator.strategies.results import by_score, commit, varied
 from loomwork.orchestrator.tree import Node
 
+MAX_ROW_BYTES = 2**24  # as JSON. It is four times a context of a million tokens.
+
 
 @dataclass(frozen=True)
 class Searcher:
@@ -46,6 +48,9 @@ class Searcher:
         if self.job.input.repeat > 1:
             record.source_row, record.repeat = divmod(index, self.job.input.repeat)
         try:
+            if (size := len(json.encode(row))) > MAX_ROW_BYTES:
+                record.input = None
+                raise RowError(f"the row has {size:,} bytes, and the limit is {MAX_ROW_BYTES:,}")
             context = self.live[index] = Context(
                 seed=self.job.seed,
                 index=index,

@@ -20,7 +20,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 LIGHT_PLACES = {"orchestrator", "loomwork", "servers", "faults", "test_services.py"}
-LIGHT_PLACES |= {"test_install.py", "test_collaboration.py"}  # so that both processes take about as long
+LIGHT_PLACES |= {
+    "test_install.py",
+    "test_collaboration.py",
+}  # so that both processes take about as long
 MODEL_FIXTURES = {"local_url", "vllm_url", "server_url", "reference", "real"}
 
 

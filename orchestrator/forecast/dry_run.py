@@ -46,7 +46,7 @@ async def forecast(job: Job, input: Input, provider: LocalProvider) -> Forecast:
         None,
         0,
     )
-    async for row in input.rows:
+    async for row in input.read():
         if shard.has(count):
             classes.add(row)
             first = first or (count, row)

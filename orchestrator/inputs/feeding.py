@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
 from typing import Any
 
-_ITEMS_PER_TURN = 1024
+ITEMS_PER_TURN = 1024
 _READ_AHEAD = 128
 
 
@@ -14,7 +14,7 @@ async def in_turns[T](items: Iterable[T]) -> AsyncGenerator[T]:
     """For items that come at once, as from a file or a list."""
     for count, item in enumerate(items, 1):
         yield item
-        if count % _ITEMS_PER_TURN == 0:
+        if count % ITEMS_PER_TURN == 0:
             await asyncio.sleep(0)
 
 

@@ -3,6 +3,7 @@
 import gzip
 import re
 import sys
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -11,10 +12,12 @@ from pathlib import Path
 from typing import IO, Any, cast, get_args
 
 from loomwork.clients.errors import JobError
+from loomwork.orchestrator.hashing import digest
 from loomwork.orchestrator.inputs.columns import Columns
 from loomwork.orchestrator.inputs.faults import BadLine
 from loomwork.orchestrator.inputs.header import DELIMITERS
 from loomwork.orchestrator.inputs.json_text import read_json
+from loomwork.orchestrator.inputs.lines import read_lines
 from loomwork.orchestrator.inputs.tables import read_table
 from loomwork.orchestrator.job import InputFormat, InputSettings
 
@@ -24,6 +27,7 @@ _FORMATS = {name: name for name in get_args(InputFormat)}
 _FORMATS |= {"ndjson": "jsonl", "tab": "tsv", "text": "txt", "pq": "parquet"}
 _SPREADSHEETS = ("xlsx", "xlsm", "xls", "ods", "numbers")
 _SHOWN_BYTES = 30
+_SETTLING_SECONDS = 2.0  # the coarsest tick of a file system
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*("|$)|\[\s*("|$)')
 
 
@@ -32,6 +36,18 @@ def format_of(path: Path, settings: InputSettings) -> str | None:
     if suffix in _SPREADSHEETS:
         raise JobError(f'{path} is a spreadsheet; save it as "CSV UTF-8"')
     return settings.format or _FORMATS.get(suffix)
+
+
+def stamp_of(path: Path, settings: InputSettings) -> str | None:
+    """It is the same only while the file gives the same rows. No program can set a change time.
+
+    A file that has just been changed has none, since its next change could get the same time.
+    """
+    facts = path.stat()
+    if time.time() - facts.st_ctime < _SETTLING_SECONDS:
+        return None
+    state = facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+    return digest(str(state), format_of(path, settings), settings.quotes).hex()
 
 
 def read_file(path: Path, settings: InputSettings, columns: Columns) -> Iterator[Any]:
@@ -45,11 +61,10 @@ def read_file(path: Path, settings: InputSettings, columns: Columns) -> Iterator
             if path.suffix.lower() == ".gz":
                 raw = cast(IO[bytes], stack.enter_context(gzip.open(raw)))
             file = stack.enter_context(TextIOWrapper(raw, encoding="utf-8-sig"))
-            lines = (line.removeprefix("\ufeff") for line in file)  # as where files were joined
             if format in ("csv", "tsv"):
-                yield from read_table(lines, columns, settings.quotes)
+                yield from read_table(read_lines(file), columns, settings.quotes)
             elif format == "txt":
-                yield from _read_prompts(lines, columns, is_sure=bool(settings.format))
+                yield from _read_prompts(read_lines(file), columns, is_sure=bool(settings.format))
             else:
                 yield from read_json(file)
     except BadLine as error:

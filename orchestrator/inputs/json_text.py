@@ -9,6 +9,7 @@ from typing import Any, TextIO
 import msgspec
 
 from loomwork.orchestrator.inputs.faults import BadLine
+from loomwork.orchestrator.inputs.lines import MAX_LINE_CHARS, read_lines, too_long
 
 # Python writes NaN for a missing cell. Results are strict JSON, where that is null.
 _lenient = json.JSONDecoder(parse_constant=lambda _: None)
@@ -29,8 +30,8 @@ def read_json(file: TextIO) -> Iterator[Any]:
         return _Stream(file, first, number).elements()
     if _OPEN_OBJECT.fullmatch(first):
         return _Stream(file, first, number).values()
-    first += "" if first.endswith("\n") else file.readline()
-    return _lines(itertools.chain([first], file), number)
+    first += "" if first.endswith("\n") else next(read_lines(file, number), "")
+    return _lines(itertools.chain([first], read_lines(file, number + 1)), number)
 
 
 def _lines(lines: Iterator[str], first_number: int) -> Iterator[Any]:
@@ -115,6 +116,8 @@ class _Stream:
 
     def _read_more(self) -> bool:
         size = max(_CHUNK_CHARS, len(self._text) - self._position)
+        if size >= MAX_LINE_CHARS:
+            raise too_long(self._place()[0])
         if not self._file or not (more := self._file.read(size)):
             return False
         self._line_number, self._column = self._place()

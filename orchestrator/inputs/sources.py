@@ -1,5 +1,6 @@
 """Chooses the reader for an input, and gives every row the same form."""
 
+import asyncio
 import itertools
 import os
 import sys
@@ -15,12 +16,12 @@ from collections.abc import (
 from functools import partial
 from io import IOBase
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from loomwork.clients.errors import JobError
 from loomwork.orchestrator.inputs import arrow, files
 from loomwork.orchestrator.inputs.columns import Columns
-from loomwork.orchestrator.inputs.feeding import from_a_thread, in_turns
+from loomwork.orchestrator.inputs.feeding import ITEMS_PER_TURN, from_a_thread, in_turns
 from loomwork.orchestrator.inputs.values import as_json
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.store import layout
@@ -34,6 +35,7 @@ class Source:
         self.name = "the input"
         self.columns = Columns(job)
         self.can_reread = False
+        self.stamp: str | None = None
         self._is_json = False  # whether the reader's rows are JSON data already
         self._limit = limit
         self._open: Callable[[], Iterable[Any] | AsyncIterable[Any]]
@@ -50,6 +52,15 @@ class Source:
             return self._read_async(rows)
         settled = map(self._settle, itertools.count(), itertools.islice(rows, self._limit))
         return in_turns(settled) if self.can_reread else from_a_thread(settled)
+
+    async def read_only(self, is_wanted: Callable[[int], bool]) -> AsyncGenerator[tuple[int, Any]]:
+        """Those rows and their numbers, of an input that can be read again."""
+        rows = cast(Iterable[Any], self._open())
+        for index, row in enumerate(itertools.islice(rows, self._limit)):
+            if is_wanted(index):
+                yield index, self._settle(index, row)
+            elif not index % ITEMS_PER_TURN:
+                await asyncio.sleep(0)
 
     async def _read_async(self, rows: AsyncIterable[Any]) -> AsyncGenerator[Any]:
         index = 0
@@ -82,6 +93,8 @@ class Source:
         if path != files.STDIN and not path.exists():
             raise JobError(f"the input {name} does not exist")
         self.can_reread = path != files.STDIN and (path.is_file() or path.is_dir())
+        if self.can_reread and not path.is_dir():
+            self.stamp = files.stamp_of(path, job.input)
         if path.is_dir():
             if (path / layout.DATABASE).exists():
                 raise JobError(f"{name} is a run; `loomwork export --format rows` makes an input")

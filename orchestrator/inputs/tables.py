@@ -9,10 +9,10 @@ from loomwork.clients.errors import JobError
 from loomwork.orchestrator.inputs.columns import Columns
 from loomwork.orchestrator.inputs.faults import BadLine
 from loomwork.orchestrator.inputs.header import Line, find_header, is_spaced
+from loomwork.orchestrator.inputs.lines import MAX_LINE_CHARS
 
 _NO_DELIMITER = "\x1f"  # for one column, where a comma is part of the cell whoever saved it
 _HEADER_WITHIN_LINES = 50
-_MAX_CELL_CHARS = 2**27
 _QUOTING = (
     "A cell that begins with a quote must end with one, and have those inside it doubled. "
     "If this file does not quote its cells, add --set input.quotes=false"
@@ -20,7 +20,7 @@ _QUOTING = (
 
 
 def read_table(file: Iterable[str], columns: Columns, quotes: bool) -> Iterator[dict[str, str]]:
-    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
     lines = iter(file)
     head = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
     if not (header := find_header(head, columns)):

@@ -1,5 +1,7 @@
 """The SQLite file: its schema, its format version, and how it is opened."""
 
+import os
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -14,6 +16,7 @@ from loomwork.orchestrator.store import layout
 FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"Loom")
 _BUSY_SECONDS = 600
+IS_FAILED = "status != 'ok' AND status = 'failed'"  # so that the index is used
 
 # `rows` is apart from the large `results` so that resume and status read few pages. Its `number`
 # is the order of the lines in results.jsonl. A `tree` and `traces` are JSON, compressed with zlib.
@@ -32,6 +35,7 @@ CREATE TABLE rows (
     status TEXT NOT NULL, line_bytes INTEGER NOT NULL,
     nodes INTEGER NOT NULL, generated_tokens INTEGER NOT NULL, prompt_tokens INTEGER NOT NULL
 );
+CREATE INDEX flawed ON rows (status) WHERE status != 'ok';
 CREATE TABLE results (row INTEGER PRIMARY KEY, line BLOB NOT NULL, tree BLOB);
 CREATE TABLE routes (
     row INTEGER PRIMARY KEY, tokens INTEGER NOT NULL, routed INTEGER NOT NULL,
@@ -84,4 +88,16 @@ def read_meta(db: sqlite3.Connection, name: str) -> Any:
 
 
 def count_statuses(db: sqlite3.Connection) -> dict[str, int]:
-    return dict(db.execute("SELECT status, count(*) FROM rows GROUP BY status"))
+    counts = dict(db.execute("SELECT status, count(*) FROM rows WHERE status != 'ok' GROUP BY 1"))
+    [(total,)] = db.execute("SELECT count(*) FROM rows")
+    return counts | {"ok": total - sum(counts.values())}
+
+
+def shake_off_locks(folder: Path) -> None:
+    """A machine that died may hold SQLite's locks too. They are on a file, and not on its copy."""
+    for name in (f"{layout.DATABASE}-journal", layout.DATABASE):
+        if (path := folder / name).exists():
+            copy = shutil.copy(path, folder / f"{name}.part")
+            with Path(copy).open("rb") as file:
+                os.fsync(file.fileno())
+            Path(copy).replace(path)

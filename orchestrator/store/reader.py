@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from loomwork.clients.errors import JobError
-from loomwork.orchestrator.store import database, layout
+from loomwork.orchestrator.store import database, layout, lock
 
 EVERY_ROW = range(2**63 - 1)
 
@@ -29,7 +29,8 @@ def read_status(folder: str | Path) -> dict[str, Any]:
         [routes] = db.execute("SELECT total(tokens), total(routed), total(mismatched) FROM routes")
         [(num_started,)] = db.execute("SELECT count(DISTINCT row) FROM journal")
         failures = db.execute(
-            "SELECT line FROM rows CROSS JOIN results USING (row) WHERE status = 'failed' LIMIT ?",
+            f"SELECT line FROM rows CROSS JOIN results USING (row) WHERE {database.IS_FAILED} "
+            "LIMIT ?",
             (_SHOWN_FAILURES,),
         ).fetchall()
         total_rows, job, spent = (database.read_meta(db, n) for n in ("total_rows", "job", "spent"))
@@ -39,7 +40,7 @@ def read_status(folder: str | Path) -> dict[str, Any]:
     records = [msgspec.json.decode(line) for (line,) in failures]
     collaboration = dict(zip(("tokens", "routed", "mismatched"), map(int, routes), strict=True))
     return {
-        "state": "running" if layout.is_running(folder) else "done" if is_done else "stopped",
+        "state": "running" if lock.is_running(folder) else "done" if is_done else "stopped",
         "rows": {"total": total_rows, "done": num_done, "started": num_started}
         | {status: statuses.get(status, 0) for status in ("ok", "rejected", "failed")},
         "nodes": nodes,

@@ -3,9 +3,11 @@
 import itertools
 import os
 import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 from loomwork.clients.log import log
+from loomwork.orchestrator.store.database import IS_FAILED
 
 _LINES_FROM = "SELECT line FROM rows JOIN results USING (row) WHERE number >= ? ORDER BY number"
 
@@ -33,7 +35,7 @@ def reconcile(db: sqlite3.Connection, path: Path) -> None:
 
 def drop_failed(db: sqlite3.Connection, path: Path) -> None:
     """Remove the failed rows. The file is cut first, so that a crash leaves it merely short."""
-    [(first,)] = db.execute("SELECT min(number) FROM rows WHERE status = 'failed'")
+    [(first,)] = db.execute(f"SELECT min(number) FROM rows WHERE {IS_FAILED}")
     if first is None:
         return
     [(size,)] = db.execute("SELECT total(line_bytes) FROM rows WHERE number < ?", (first,))
@@ -48,12 +50,12 @@ def drop_failed(db: sqlite3.Connection, path: Path) -> None:
 
 def _line_before(db: sqlite3.Connection, size: int) -> tuple[int, int]:
     """The number and offset of the last line that starts before `size`."""
-    found, offset = (0, 0), 0
-    for number, num_bytes in db.execute("SELECT number, line_bytes FROM rows ORDER BY number"):
-        if offset < size:
-            found = number, offset
-        offset += num_bytes
-    return found
+    [(offset,)] = db.execute("SELECT coalesce(sum(line_bytes), 0) FROM rows")
+    with closing(db.execute("SELECT number, line_bytes FROM rows ORDER BY number DESC")) as lines:
+        for number, num_bytes in lines if size else ():
+            if (offset := offset - num_bytes) < size:
+                return number, offset
+    return 0, 0
 
 
 def _set_aside(path: Path) -> None:

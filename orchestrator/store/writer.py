@@ -3,7 +3,6 @@
 import asyncio
 import sqlite3
 import zlib
-from array import array
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -15,17 +14,16 @@ import msgspec
 from loomwork.clients.errors import JobError, RunStopped
 from loomwork.clients.log import log_to_file
 from loomwork.clients.tasks import task_group
-from loomwork.orchestrator.hashing import row_digest
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.journal import Entry, Journal
 from loomwork.orchestrator.records import Searched
 from loomwork.orchestrator.spending import Spent
 from loomwork.orchestrator.store import database, layout
+from loomwork.orchestrator.store.finished import Finished, input_hash
+from loomwork.orchestrator.store.lock import Lock, claim
 from loomwork.orchestrator.store.results_file import drop_failed, reconcile
 
 _COMMIT_DELAY_SECONDS = 0.05
-_UNFINISHED = 0
-_FROM_FINISHED = "FROM rows WHERE status != 'failed'"
 
 _Statement = tuple[str, tuple[Any, ...]]
 
@@ -33,11 +31,13 @@ _Statement = tuple[str, tuple[Any, ...]]
 @asynccontextmanager
 async def open_store(folder: Path) -> AsyncIterator["RunStore"]:
     """However the block ends, all that was recorded in it is committed."""
-    async with layout.claim(folder), AsyncExitStack() as stack:
+    async with claim(folder) as lock, AsyncExitStack() as stack:
         with _stop_on_disk_fault(folder):
+            if lock.was_broken:
+                database.shake_off_locks(folder)
             db = stack.enter_context(database.connect(folder, create=True))
             stack.enter_context(log_to_file(folder / layout.LOG))
-            store = RunStore(db, folder)
+            store = RunStore(db, folder, lock)
         try:
             async with task_group() as group:
                 committer = group.create_task(store.keep_committing())
@@ -50,8 +50,9 @@ async def open_store(folder: Path) -> AsyncIterator["RunStore"]:
 class RunStore:
     """After `begin`, only the committing thread touches the database."""
 
-    def __init__(self, db: sqlite3.Connection, folder: Path) -> None:
+    def __init__(self, db: sqlite3.Connection, folder: Path, lock: Lock) -> None:
         self._db = db
+        self._lock = lock
         self._results_path = folder / layout.RESULTS
         self._folder = folder
         reconcile(db, self._results_path)
@@ -64,33 +65,17 @@ class RunStore:
         self._journals: dict[int, dict[bytes, Entry]] = defaultdict(dict)
         for row, place, *entry in db.execute("SELECT row, place, request_hash, reply FROM journal"):
             self._journals[row][place] = Entry(*entry)
-        # Failed rows count as unfinished: they are tried again, and may have been corrected.
-        [(num_rows,)] = db.execute(f"SELECT coalesce(max(row) + 1, 0) {_FROM_FINISHED}")
-        self._input_hashes = array("q", [_UNFINISHED]) * num_rows
-        for row, input_hash in db.execute(f"SELECT row, input_hash {_FROM_FINISHED}"):
-            self._input_hashes[row] = input_hash
+        self.finished = Finished(db)
+        self.input_stamp = database.read_meta(db, "input_stamp")
         self.statuses = database.count_statuses(db)
         self.statuses.pop("failed", None)
         self.spent = msgspec.convert(database.read_meta(db, "spent") or {}, dict[str, Spent])
         self._spent_now: Callable[[], dict[str, Spent]] = lambda: self.spent
         # A job that has done nothing yet does not bind the folder.
-        has_work = num_rows or self._journals
+        has_work = self.finished.end or self._journals
         self.job = Job.model_validate(database.read_meta(db, "job")) if has_work else None
 
-    def is_finished(self, index: int, row: Any) -> bool:
-        """A finished row must be as it was."""
-        if index >= len(self._input_hashes) or self._input_hashes[index] == _UNFINISHED:
-            return False
-        if self._input_hashes[index] != _input_hash(row):
-            raise _changed_input(f"row {index} differs")
-        return True
-
-    def check_end(self, num_indexes: int) -> None:
-        """The input has ended by itself, so it must have had every finished row."""
-        if num_indexes < len(self._input_hashes):
-            raise _changed_input(f"row {len(self._input_hashes) - 1} is gone")
-
-    async def begin(self, job: Job, total_rows: int | None) -> None:
+    async def begin(self, job: Job, total_rows: int | None, input_stamp: str | None) -> None:
         with _stop_on_disk_fault(self._folder):
             drop_failed(self._db, self._results_path)
         settings = job.model_dump()
@@ -98,6 +83,7 @@ class RunStore:
             role.pop("launch", None)  # its flags and variables may hold secrets
         self.write_meta("job", settings)
         self.write_meta("total_rows", total_rows)
+        self.write_meta("input_stamp", input_stamp)
         await self.committed()
 
     def write_meta(self, name: str, value: object) -> None:
@@ -122,7 +108,7 @@ class RunStore:
         row, usage = record.row, record.usage
         line = msgspec.json.encode(record) + b"\n"
         counts = len(line), record.nodes, usage.generated_tokens, usage.prompt_tokens
-        summary = row, _input_hash(record.input), record.status, *counts
+        summary = row, input_hash(record.input), record.status, *counts
         self.drop_journal(row)
         self._write("INSERT INTO rows VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", *summary)
         self._write("INSERT INTO results VALUES (?, ?, ?)", row, line, tree and _pack(tree))
@@ -171,27 +157,18 @@ class RunStore:
 
     def _commit_now(self, statements: list[_Statement], lines: list[bytes]) -> None:
         with _stop_on_disk_fault(self._folder):
+            self._lock.check()
             with self._db:
                 for sql, values in statements:
                     self._db.execute(sql, values)
             if lines:
+                self._lock.check()
                 with self._results_path.open("ab") as results:
                     results.write(b"".join(lines))
 
 
 def _pack(value: object) -> bytes:
     return zlib.compress(msgspec.json.encode(value), 1)
-
-
-def _input_hash(row: Any) -> int:
-    return int.from_bytes(row_digest(row)[:8], signed=True) | 1  # never _UNFINISHED
-
-
-def _changed_input(what: str) -> JobError:
-    return JobError(
-        f"the input is not the one that this folder's run began with: {what}. "
-        "Rows can be added at the end; for any other change, give a new --out"
-    )
 
 
 @contextmanager

@@ -60,7 +60,7 @@ def read_here(path: Path) -> int:
 
     async def read() -> int:
         async with open_input(path, load_job({"search": {"strategy": "best_of_n"}}), None) as input:
-            return sum([1 async for _ in input.rows])
+            return sum([1 async for _ in input.read()])
 
     return asyncio.run(read())
 

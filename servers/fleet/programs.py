@@ -61,10 +61,6 @@ def local_processes(
 ) -> Iterator[tuple[Slot, ServerProgram]]:
     command = partial(python_module, "loomwork.servers.child")
     program = ServerProgram(command, input=TypeAdapter(Hosting).dump_json(hosting))
-    if job.local.replicas == 1 and not job.cluster.ray:
-        # Alone on this machine, it would only meet again what ended it, which is mostly memory.
-        yield Slot("the local model process", log_file, job.local.gpus, max_restarts=0), program
-        return
     team = Team(job.local.replicas)
     for i in range(job.local.replicas):
         log = process_log(log_file, f"local {i}") if i else log_file

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from loomwork.clients.errors import JobError
-from loomwork.orchestrator.store import database, layout, read_tree
+from loomwork.orchestrator.store import database, lock, read_tree
 from loomwork.servers.viewer.texts import Line, decode_line, excerpt, input_text
 
 UNREADABLE = (JobError, OSError, sqlite3.Error, zlib.error, msgspec.DecodeError)
@@ -55,7 +55,7 @@ def read_page(folder: Path, after: int, witnesses: list[Stamp]) -> list[tuple[St
 
 def read_progress(folder: Path) -> dict[str, Any]:
     """Unlike `read_status`, it scans no table, and so can be asked every second."""
-    is_running = layout.is_running(folder)
+    is_running = lock.is_running(folder)
     with database.connect(folder) as db:
         [(num_done,)] = db.execute("SELECT count(*) FROM rows")
         total, job, spent, pulse = (
@@ -90,7 +90,7 @@ def read_row(folder: Path, row: int) -> dict[str, Any] | None:
     """A finished row has a `record`, and a `tree` unless it failed. A live one has only a tree."""
     with database.connect(folder) as db:
         if not (line := _line(db, row)):
-            pulse = database.read_meta(db, "pulse") if layout.is_running(folder) else None
+            pulse = database.read_meta(db, "pulse") if lock.is_running(folder) else None
             trees = [each["tree"] for each in pulse["live"] if each["row"] == row] if pulse else []
             return {"record": None, "tree": trees[0]} if trees else None
     has_tree = decode_line(line).status != "failed"

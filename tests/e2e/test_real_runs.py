@@ -1,7 +1,6 @@
 """The installed command on real models."""
 
 import json
-import os
 import re
 import shlex
 import signal
@@ -73,15 +72,12 @@ def committed_steps(out):
     return [(row, item[1], item[2]) for row, item in items if isinstance(item[1], str)]
 
 
-@pytest.mark.parametrize(
-    ("victim", "signum", "code"),
-    [("run", signal.SIGKILL, -9), ("run", signal.SIGINT, 130), ("model", signal.SIGKILL, 75)],
-)
-def test_a_killed_run_leaves_no_process_and_resumes(tmp_path, victim, signum, code):
+@pytest.mark.parametrize(("signum", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_a_killed_run_leaves_no_process_and_resumes(tmp_path, signum, code):
     out = tmp_path / "out"
     with start_until_midway(command(tmp_path)) as process:
         model_pid = model_process_of(process)
-        os.kill(process.pid if victim == "run" else model_pid, signum)
+        process.send_signal(signum)
         process.communicate()
     assert process.returncode == code
     wait_until(lambda: is_gone(model_pid))

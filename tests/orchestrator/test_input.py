@@ -4,7 +4,8 @@ import math
 import pytest
 
 import loomwork
-from tests.support.helpers import run
+from loomwork.orchestrator.inputs import json_text, lines, survey
+from tests.support.helpers import run, write_rows
 from tests.support.toy_server import EOS, decode
 
 
@@ -13,6 +14,37 @@ async def test_a_bad_file_is_refused_before_any_work(toy, tmp_path):
     with pytest.raises(loomwork.JobError, match="line 3"):
         loomwork.run(toy.job(), tmp_path / "in.csv", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+async def test_a_long_file_is_checked_and_counted_while_it_runs(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "_ROWS_CHECKED_FIRST", 2)
+    path, out = write_rows(tmp_path / "in.jsonl", "abcde"), tmp_path / "out"
+    good = path.read_text()
+    path.write_text(good + "{\n")
+    with pytest.raises(loomwork.JobError, match="line 6"):
+        await asyncio.to_thread(loomwork.run, toy.job(), path, out)
+    assert out.exists()
+    path.write_text(good)
+    assert len(await asyncio.to_thread(loomwork.run, toy.job(), path, out)) == 5
+    assert loomwork.read_status(out)["rows"]["total"] == 5
+
+
+async def test_a_row_past_the_limit_fails_alone_and_reaches_no_server(toy):
+    huge, fine = await run(toy.job(), [{"prompt": "P", "photo": "x" * 2**24}, "P"])
+    assert huge["error"] == "the row has 16,777,241 bytes, and the limit is 16,777,216"
+    assert (huge["input"], fine["status"]) == (None, "ok")
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("a.jsonl", '{"prompt": "a"}\n"'), ("a.json", '[{"prompt": "a"},\n"'), ("a.csv", "prompt\n")],
+)
+def test_a_row_with_no_end_is_not_read_whole(tmp_path, monkeypatch, name, start):
+    for module in (lines, json_text):
+        monkeypatch.setattr(module, "MAX_LINE_CHARS", 2**17)
+    (tmp_path / name).write_text(start + "x" * 2**19)
+    with pytest.raises(loomwork.JobError, match="line 2: this row has no end within 131,072"):
+        loomwork.run({"search": {"strategy": "best_of_n"}}, tmp_path / name)
 
 
 async def test_the_rows_before_a_fault_in_a_stream_are_finished(toy, tmp_path):

@@ -30,7 +30,7 @@ SEMICOLONS = f"prompt;id\n{CELL};007\nb;\n"
 async def rows_of(source, limit=None, **settings):
     job = load_job({"input": settings, "search": {"strategy": "best_of_n"}})
     async with open_input(source, job, limit) as input:
-        return [row async for row in input.rows]
+        return [row async for row in input.read()]
 
 
 @pytest.fixture

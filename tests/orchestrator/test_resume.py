@@ -1,6 +1,7 @@
 """The run folder: what a stop, a crash or a change does to it."""
 
 import asyncio
+import os
 import random
 import sqlite3
 from contextlib import aclosing, closing
@@ -8,8 +9,10 @@ from contextlib import aclosing, closing
 import pytest
 
 import loomwork
+from loomwork.orchestrator.inputs import files
 from loomwork.orchestrator.store import RunStore
-from tests.support.helpers import read_lines, run
+from loomwork.orchestrator.store.finished import Finished
+from tests.support.helpers import read_lines, run, write_rows
 from tests.support.toy_server import ToyServer, letters
 
 ROWS = [{"prompt": f"P{i}"} for i in range(6)]
@@ -161,6 +164,33 @@ async def test_a_server_that_comes_back_with_other_weights_is_refused(
         await run(toy.job(), ROWS, tmp_path)
 
 
+async def test_a_changed_input_adds_nothing_before_it_is_refused(toy, tmp_path):
+    await run(toy.job(), [*[""] * 200, "last"], tmp_path)
+    before, toy.requests = (tmp_path / "results.jsonl").read_bytes(), []
+    with pytest.raises(loomwork.JobError, match="row 200 differs"):
+        await run(toy.job(), [*["mended"] * 200, "other"], tmp_path)
+    assert ((tmp_path / "results.jsonl").read_bytes(), toy.requests) == (before, [])
+
+
+async def test_only_a_file_that_is_untouched_is_not_compared_again(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_SETTLING_SECONDS", 0)
+    compared, check_row = [], Finished.check_row
+    monkeypatch.setattr(Finished, "check_row", lambda *a: compared.append(a[1]) or check_row(*a))
+    path, out = write_rows(tmp_path / "in.jsonl", "abcd"), tmp_path / "out"
+
+    def resume(limit):
+        return asyncio.to_thread(loomwork.run, toy.job(), path, out, limit=limit)
+
+    await resume(2)
+    assert (len(await resume(3)), compared) == (3, [])
+    was = path.stat()
+    await asyncio.sleep(0.02)
+    os.utime(write_rows(path, "abXd"), ns=(was.st_atime_ns, was.st_mtime_ns))
+    await resume(2)  # which says nothing of the rest
+    with pytest.raises(loomwork.JobError, match="row 2 differs"):
+        await resume(4)
+
+
 async def test_a_refused_start_does_not_bind_the_folder(toy, tmp_path):
     toy.coverage = 0.001
     with pytest.raises(loomwork.JobError, match="noise"):
@@ -190,7 +220,10 @@ async def test_an_edited_results_file_is_kept_beside_the_rebuilt_one(toy, tmp_pa
     assert (tmp_path / "results.edited-1.jsonl").read_bytes() == edit(whole)
 
 
-@pytest.mark.parametrize("name", ["results.jsonl", "run.sqlite", "run.log"])
+@pytest.mark.parametrize(
+    "name",
+    ["results.jsonl", "run.sqlite", "run.log", "run.lock", "model-v2.log", "run.sqlite-journal"],
+)
 async def test_files_that_are_not_a_runs_are_left_alone(toy, tmp_path, name):
     (tmp_path / name).write_text("my own work, a week of it")
     with pytest.raises(loomwork.JobError, match=name):
