@@ -12,6 +12,8 @@ from pathlib import Path
 
 from common import HERE, LOOMWORK, describe_machine, print_table, server_process
 
+import loomwork
+
 WORDS = "the a cat owl boat went sang ate green quiet over under morning river stone and".split()  # noqa: SIM905
 SETTINGS = ["input.chat=false", "scorer.chat=false", "generator.max_tokens=32", "search.budget=2"]
 KILLED_AT = 0.9
@@ -22,11 +24,11 @@ class Watched:
     """A run, seen from outside by its results file."""
 
     def __init__(self, command: list[str], results: Path) -> None:
-        self._start = time.perf_counter()
         self._results = results
-        self._num_bytes = results.stat().st_size if results.exists() else 0
+        self._num_bytes = self.num_rows = 0
+        self._count()
+        self._start = time.perf_counter()
         self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
-        self.num_rows = 0
 
     @property
     def seconds(self) -> float:
@@ -42,11 +44,15 @@ class Watched:
             if self.process.poll() is not None:
                 raise SystemExit(f"the run ended with status {self.process.returncode}")
             time.sleep(_LOOK_SECONDS)
-            if self._results.exists():
-                with self._results.open("rb") as file:
-                    file.seek(self._num_bytes)
-                    self._num_bytes += len(added := file.read())
-                self.num_rows += added.count(b"\n")
+            self._count()
+
+    def _count(self) -> None:
+        if self._results.exists():
+            with self._results.open("rb") as file:
+                file.seek(self._num_bytes)
+                while added := file.read(2**20):
+                    self._num_bytes += len(added)
+                    self.num_rows += added.count(b"\n")
 
 
 def timed(*arguments: object) -> str:
@@ -77,10 +83,10 @@ def measure(url: str, num_rows: int, folder: Path) -> dict[str, str]:
     for name in ("after `kill -9` at 90%", "of a file that has been touched"):
         run.process.kill()
         run.process.wait()
-        subprocess.run([*LOOMWORK, "status", out], check=True, stdout=subprocess.DEVNULL)
+        num_done = loomwork.read_status(out)["rows"]["done"]
         run = Watched(command, results)
-        run.until(2000)  # past the lines that the kill had left unwritten
-        figures[f"Resume {name}: 2,000 results, s"] = f"{run.seconds:.1f}"
+        run.until(num_done + 1)
+        figures[f"First result of a resume {name}, s"] = f"{run.seconds:.1f}"
         os.utime(rows)
     if run.process.wait():
         raise SystemExit("the resume failed")
