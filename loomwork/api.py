@@ -11,7 +11,6 @@ from typing import Any, cast
 import uvloop
 
 from loomwork.clients.tasks import gather
-from loomwork.orchestrator import store
 from loomwork.orchestrator.context import Context
 from loomwork.orchestrator.exports.exporting import export_runs
 from loomwork.orchestrator.exports.options import Format, Labels, Options, Style, Thinking
@@ -21,7 +20,8 @@ from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.job_file import load_job
 from loomwork.orchestrator.progress import EventSink, Progress
 from loomwork.orchestrator.runner import run_job
-from loomwork.orchestrator.store import read_status, read_traces, read_tree
+from loomwork.orchestrator.store import reader
+from loomwork.orchestrator.store.reader import read_status, read_traces, read_tree
 from loomwork.orchestrator.tree import Node, Step
 from loomwork.servers.launcher import provider_for
 from loomwork.typed import Event, Record, Result
@@ -104,7 +104,7 @@ async def stream(
 
 def read_results(folder: str | Path) -> Iterator[Record]:
     """The finished rows, as in results.jsonl but in the order of the input."""
-    return cast(Iterator[Record], store.read_results(folder))
+    return cast(Iterator[Record], reader.read_results(folder))
 
 
 def export(

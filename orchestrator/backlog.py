@@ -9,7 +9,7 @@ from loomwork.orchestrator.inputs import Input
 from loomwork.orchestrator.job import InputSettings
 from loomwork.orchestrator.progress import Progress
 from loomwork.orchestrator.shards import Shard
-from loomwork.orchestrator.store import RunStore
+from loomwork.orchestrator.store.writer import RunStore
 
 
 class Backlog:

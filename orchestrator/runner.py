@@ -29,7 +29,8 @@ from loomwork.orchestrator.pulse import Pulse
 from loomwork.orchestrator.scheduler import Scheduler, Ticket
 from loomwork.orchestrator.search import Searcher
 from loomwork.orchestrator.spending import Spending, check_limits
-from loomwork.orchestrator.store import RunStore, layout, open_store
+from loomwork.orchestrator.store import layout
+from loomwork.orchestrator.store.writer import RunStore, open_store
 
 _IDLE_SEARCHES_PER_REPLICA = 32
 _MAX_UNSAVED_ROWS = 1024

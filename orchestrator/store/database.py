@@ -62,6 +62,8 @@ def connect(folder: Path, *, create: bool = False) -> Iterator[sqlite3.Connectio
             raise JobError(f"cannot open {path}: {error}") from error
         if create and not num_pages:
             db.executescript(_SCHEMA)
+        elif not num_pages:
+            raise JobError(f"the run in {folder} has not begun")
         elif application_id != _APPLICATION_ID:
             raise JobError(f"{path} is not a Loomwork run")
         elif version != FORMAT_VERSION:

@@ -20,7 +20,7 @@ from common import LOOMWORK, describe_machine, per_second, print_table, ratios, 
 from loomwork import load_job, read_results, read_tree
 from loomwork.orchestrator.inputs import open_input
 from loomwork.orchestrator.records import Result, RowRecord, Searched
-from loomwork.orchestrator.store import open_store
+from loomwork.orchestrator.store.writer import open_store
 from tests.support.helpers import run
 from tests.support.toy_server import EOS, ToyServer
 

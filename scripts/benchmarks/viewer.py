@@ -14,7 +14,8 @@ from pathlib import Path
 from common import LOOMWORK, describe_machine, print_table, server_process, spread
 
 from loomwork.orchestrator.records import Result, RowRecord, Searched
-from loomwork.orchestrator.store import layout, open_store
+from loomwork.orchestrator.store import layout
+from loomwork.orchestrator.store.writer import open_store
 from tests.support.helpers import run
 from tests.support.toy_server import ToyServer
 from tests.support.viewing import CHROMIUM, SHAPED, chromium
@@ -58,7 +59,7 @@ async def make_run(folder: Path, num_rows: int) -> int:
     words = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 8))) for _ in range(9999)]
     scores = {row: rng.gauss(1, 2) for row in range(len(_SHAPES), num_rows)}
     async with open_store(folder) as store:
-        await store.begin(store.job, num_rows)
+        await store.begin(store.job, num_rows, None)
         for row, score in scores.items():
             prompt, text = (" ".join(rng.choices(words, k=count)) for count in (20, 150))
             parts = dict.fromkeys(_QUESTIONS, score)

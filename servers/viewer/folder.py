@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from loomwork.clients.errors import JobError
-from loomwork.orchestrator.store import database, lock, read_tree
+from loomwork.orchestrator.store import database, lock
+from loomwork.orchestrator.store.reader import read_tree
 from loomwork.servers.viewer.texts import Line, decode_line, excerpt, input_text
 
 UNREADABLE = (JobError, OSError, sqlite3.Error, zlib.error, msgspec.DecodeError)

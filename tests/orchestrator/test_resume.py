@@ -10,8 +10,8 @@ import pytest
 
 import loomwork
 from loomwork.orchestrator.inputs import files
-from loomwork.orchestrator.store import RunStore
 from loomwork.orchestrator.store.finished import Finished
+from loomwork.orchestrator.store.writer import RunStore
 from tests.support.helpers import read_lines, run, write_rows
 from tests.support.toy_server import ToyServer, letters
 
