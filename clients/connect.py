@@ -1,5 +1,6 @@
 """Finds a model on its servers."""
 
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ from loomwork.clients.client import Speaker
 from loomwork.clients.discovery import Served, discover
 from loomwork.clients.errors import JobError, LoomworkError, RunStopped, Unreachable
 from loomwork.clients.http import Transport
+from loomwork.clients.identity import ANY_WEIGHTS
 from loomwork.clients.log import log
 from loomwork.clients.model import UNKNOWN_CONTEXT, Model
 from loomwork.clients.pool import Patience, ReplicaPool
@@ -19,6 +21,9 @@ from loomwork.clients.startup import Prober
 from loomwork.clients.tasks import gather
 from loomwork.clients.window import Window
 
+# That a busy server can hold up the start, if there are others. It joins them later.
+_MAX_HOLD_UP_SECONDS = 300.0
+
 
 async def connect(
     name: str | None,
@@ -27,11 +32,13 @@ async def connect(
     max_in_flight: int | None = None,
     dialect: Dialect | None = None,
     context_tokens: int | None = None,
+    weights: str | None = None,
 ) -> Model:
     """Find a model on every server that is up. With no name, the first must have only one."""
 
     async def find(transport: Transport) -> Served:
-        prober = Prober(transport.url, patience.timeout_seconds, patience.outage_seconds)
+        seconds = min(patience.outage_seconds, _MAX_HOLD_UP_SECONDS if transports[1:] else math.inf)
+        prober = Prober(transport.url, patience.timeout_seconds, seconds)
         return await discover(transport, name, dialect, prober)
 
     async def try_to_find(transport: Transport) -> Served | LoomworkError:
@@ -43,6 +50,7 @@ async def connect(
     async def take_in(replica: Replica[Speaker]) -> None:
         late = await find(replica.client.transport)
         _check_alike(first, late)
+        _hold_to(weights, late)
         too_short = (late.context_tokens or UNKNOWN_CONTEXT) < model.context_tokens
         if too_short or late.client.abilities.max_choices < model.abilities.max_choices:
             raise JobError(f"{late.client.transport.url} takes less than the other servers")
@@ -56,14 +64,20 @@ async def connect(
     if not (found := [each for each in outcomes if isinstance(each, Served)]):
         raise cast(LoomworkError, outcomes[0])
     first = found[0]
+    reported = (each.identity.weights for each in found if each.identity)
+    weights = weights or next(filter(None, reported), None)
     replicas = []
     for transport, outcome in zip(transports, outcomes, strict=True):
         if isinstance(outcome, Served):
             _check_alike(first, outcome)
+            _hold_to(weights, outcome)
             replicas.append(Replica(outcome.client, max_in_flight or outcome.max_in_flight))
         else:
             log.warning("starting without a server, until it answers", reason=str(outcome))
             replicas.append(_absent(transport, first.client.model, take_in))
+    if first.identity and first.identity.is_self_hosted:
+        for replica in replicas:
+            replica.trust_seconds = patience.trust_seconds
     lengths = [context_tokens, *(each.context_tokens for each in found)]
     max_choices = min(each.client.abilities.max_choices for each in found)
     model = Model(
@@ -73,6 +87,7 @@ async def connect(
         first.task,
         first.quantize,
         replace(first.client.abilities, max_choices=max_choices),
+        weights,
     )
     return model
 
@@ -94,8 +109,22 @@ def _absent(
     client = _AbsentClient(transport, model)
     replica = Replica(cast(Speaker, client))
     client.verify = partial(take_in, replica)
-    replica.is_up, replica.is_doubted = False, True
+    replica.is_up = False
+    replica.doubt()
     return replica
+
+
+def _hold_to(weights: str | None, served: Served) -> None:
+    """A server that does not say what it has loaded is believed."""
+    if not (weights and (identity := served.identity)):
+        return
+    if weights != ANY_WEIGHTS and identity.weights not in (None, weights):
+        raise JobError(
+            f"{served.client.transport.url} serves {served.client.model} with the weights "
+            f"{identity.weights}, but this run's are {weights}. If they are the same model, set "
+            f'weights = "{ANY_WEIGHTS}" beside its servers, as by --set generator.weights=any'
+        )
+    identity.weights = None if weights == ANY_WEIGHTS else weights
 
 
 def _check_alike(first: Served, other: Served) -> None:

@@ -1,13 +1,15 @@
 """Finds which dialect one server speaks, and what it says of a model."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import cast, get_args
 
 from loomwork.clients.abilities import Dialect
 from loomwork.clients.client import Speaker
-from loomwork.clients.errors import JobError, Refused, ServerError
+from loomwork.clients.errors import JobError, Missing, Refused, RequestRejected, ServerError
 from loomwork.clients.http import Transport
+from loomwork.clients.identity import Identity
 from loomwork.clients.listing import Card, list_models, not_served
 from loomwork.clients.llama_cpp import LlamaCppClient, Props
 from loomwork.clients.log import log
@@ -26,6 +28,7 @@ _ROUTES = {False: "/completions", True: "/chat/completions"}
 @dataclass(frozen=True)
 class Served:
     client: Speaker
+    identity: Identity | None  # if the model is listed
     context_tokens: int | None
     max_in_flight: int | None = None
     task: Task = "causal"
@@ -97,16 +100,19 @@ class _Discovery:
         return next((c.max_model_len for c in (card, *parents) if c.max_model_len), None)
 
     async def _vllm(self, card: Card) -> Served:
-        client = VllmClient(self._transport, card.id)
+        identity = self._identity(card)
+        client = VllmClient(self._transport, card.id, identity)
         token_ids = await self._ask(lambda: client.tokenize("Hello", False))
         await self._ask(lambda: client.detokenize(token_ids))
         task = cast(Task, card.task) if card.task in get_args(Task) else "causal"
-        return Served(client, self._own_length(card), card.max_in_flight, task, card.quantize)
+        length = self._own_length(card)
+        return Served(client, identity, length, card.max_in_flight, task, card.quantize)
 
     async def _llama_cpp(self, card: Card) -> Served:
         props = await self._ask(lambda: self._transport.call("/props", None, Props))
-        client = LlamaCppClient(self._transport, card.id, props)
-        return Served(client, props.default_generation_settings.n_ctx, props.total_slots)
+        identity = self._identity(card)
+        client = LlamaCppClient(self._transport, card.id, identity, props)
+        return Served(client, identity, props.default_generation_settings.n_ctx, props.total_slots)
 
     async def _openai(self, card: Card, dialect: Dialect | None) -> Served:
         usage, endpoints = Usage(), []
@@ -123,13 +129,21 @@ class _Discovery:
                 by_reason.setdefault(str(error).replace(path, ""), str(error))
         is_listed = card in self._listing
         if endpoints:
-            client = OpenAiClient(endpoints, self._api_path if is_listed else None)
-            return Served(client, card.context_tokens or self._own_length(card))
+            identity = self._identity(card) if is_listed else None
+            client = OpenAiClient(endpoints, identity)
+            return Served(client, identity, card.context_tokens or self._own_length(card))
         faults = list(by_reason.values())
         if self._listing and not is_listed:
             faults.append(str(not_served(self._transport.url, card.id, self._listing)))
         raise Refused("; ".join(faults))
 
+    def _identity(self, card: Card) -> Identity:
+        return Identity(self._transport, card, self._listing, self._api_path)
+
     async def _ask[T](self, send: Callable[[], Awaitable[T]]) -> T:
         """For what needs no generation, and so is quick."""
-        return await replace(self._prober, timeout_seconds=_LISTING_TIMEOUT_SECONDS).ask(send)
+        seconds = min(self._prober.timeout_seconds, _LISTING_TIMEOUT_SECONDS)
+        prober = replace(self._prober, timeout_seconds=seconds)
+        with suppress(Missing, RequestRejected):  # one stray refusal must not choose the dialect
+            return await prober.ask(send)
+        return await prober.ask(send)

@@ -13,6 +13,10 @@ class Refused(JobError):
     """A server will not take our key, or lacks the route or the model."""
 
 
+class Missing(Refused):
+    """A 404: from the server, or from a gateway that has lost it."""
+
+
 class NotServed(JobError):
     """A server lists its models, and the one that is wanted is not among them."""
 
@@ -23,6 +27,10 @@ class Unreachable(JobError):
 
 class RunStopped(LoomworkError):
     """The run cannot go on for now. The same command resumes it."""
+
+
+class Swapped(RunStopped):
+    """A server no longer has the model that it had at the start."""
 
 
 class RowError(LoomworkError):
@@ -43,6 +51,10 @@ class Overloaded(ServerDown):
     def __init__(self, message: str, retry_after_seconds: float = 0.0) -> None:
         super().__init__(message)
         self.retry_after_seconds = retry_after_seconds
+
+
+class Throttled(Overloaded):
+    """A rate limit. Unlike a 503, it is never what a gateway says while its server restarts."""
 
 
 class BadReply(LoomworkError):

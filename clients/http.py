@@ -1,5 +1,8 @@
 """The transport: one JSON exchange with one server, with failures translated into our errors."""
 
+import base64
+import html
+import json
 import re
 import resource
 import ssl
@@ -7,7 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
 import aiohttp
 import msgspec
@@ -18,6 +21,7 @@ from loomwork.clients.wire import ErrorReply
 
 type Body = msgspec.Struct | dict[str, Any]
 
+MAX_REPLY_BYTES = 256 * 2**20
 _MAX_ERROR_CHARS = 400
 _WANTED_OPEN_FILES = 2**16
 
@@ -33,12 +37,25 @@ class Access:
     proxy: str | None = None
 
 
+class _BoundedResponse(aiohttp.ClientResponse):
+    async def read(self) -> bytes:
+        """A reply that never ends must not take all the memory."""
+        chunks, size = [], 0
+        while chunk := await self.content.readany():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+                chunks.clear()  # the error's traceback keeps this frame
+                raise BadReply(f"{self.url} sent over {MAX_REPLY_BYTES / 2**20:g} MiB in one reply")
+        return b"".join(chunks)
+
+
 def open_session() -> aiohttp.ClientSession:
     # The scheduler bounds the requests in flight, and the pool times them. vLLM closes a
     # connection after five idle seconds, so ours must be dropped sooner.
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=_max_connections(), keepalive_timeout=4),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+        response_class=_BoundedResponse,
     )
 
 
@@ -67,8 +84,7 @@ class Transport:
         self.api_paths = _api_paths(urlsplit(url).path.rstrip("/"))
         self._session = session
         self._access = access = access or Access()
-        password = urlsplit(access.proxy or "").password or ""
-        self._secrets = {*access.secrets, password, unquote(password)}
+        self._secrets = {*access.secrets, *_secrets_of_proxy(access.proxy)}
         self._use_key(api_key)
 
     async def call[T](self, path: str, body: Body | None, reply_type: type[T]) -> T:
@@ -147,7 +163,7 @@ class Transport:
     def _decode[T](self, path: str, content: bytes, reply_type: type[T]) -> T:
         try:
             return msgspec.json.decode(content, type=reply_type)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             problem = self._quote(str(error))
             raise BadReply(f"{self.url}{path} sent an unusable reply: {problem}") from None
 
@@ -157,15 +173,30 @@ class Transport:
         text = content.decode(errors="replace")
         try:
             text = msgspec.json.decode(text, type=ErrorReply).error.message
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, RecursionError):
             text = text.strip()
         return failure(f"{url} answered {status}: {self._quote(text)}", status, content, headers)
 
     def _quote(self, text: str) -> str:
         """A server's words, fit for a log: some servers echo the key that they refuse."""
-        for secret in sorted(filter(None, self._secrets), key=len, reverse=True):
+        spelt = {each for secret in self._secrets if secret for each in _spellings(secret)}
+        for secret in sorted(spelt, key=len, reverse=True):
             text = text.replace(secret, "<key>")
         return text[:_MAX_ERROR_CHARS]
+
+
+def _secrets_of_proxy(url: str | None) -> tuple[str, ...]:
+    parts = urlsplit(url or "")
+    if not parts.password:
+        return ()
+    login = unquote_to_bytes(f"{parts.username}:{parts.password}")
+    return parts.password, unquote(parts.password), base64.b64encode(login).decode()
+
+
+def _spellings(secret: str) -> set[str]:
+    """As it is, and as JSON, a URL or a page would hold it."""
+    in_json = json.dumps(secret)[1:-1]
+    return {secret, in_json, in_json.replace("/", r"\/"), quote(secret, ""), html.escape(secret)}
 
 
 def _api_paths(path: str) -> tuple[str, ...]:

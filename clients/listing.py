@@ -18,6 +18,7 @@ class Card(Struct):
     id: str
     owned_by: object = None
     parent: object = None
+    root: object = None  # vLLM: the folder or hub name that it loaded
     max_model_len: int | None = None
     context_length: object = None
     context_window: object = None
@@ -42,12 +43,9 @@ async def list_models(transport: Transport, api_path: str = "/v1") -> list[Card]
         None,
         _Listing | list[Card],  # type: ignore[arg-type]
     )
-    return listing if isinstance(listing, list) else listing.data
-
-
-async def verify_listed(transport: Transport, model: str, api_path: str = "/v1") -> None:
-    if model not in [card.id for card in await list_models(transport, api_path)]:
-        raise BadReply(f"{transport.url} sent a list of models without {model}")
+    if not (cards := listing if isinstance(listing, list) else listing.data):
+        raise BadReply(f"{transport.url} sent an empty list of models")
+    return cards
 
 
 def not_served(url: str, name: str | None, listing: Sequence[Card]) -> NotServed:

@@ -11,7 +11,7 @@ from loomwork.clients import wire
 from loomwork.clients.abilities import Abilities, Route
 from loomwork.clients.errors import BadReply, RequestRejected
 from loomwork.clients.http import Transport
-from loomwork.clients.listing import verify_listed
+from loomwork.clients.identity import Identity
 from loomwork.clients.requests import (
     REPLACEMENT,
     Framing,
@@ -57,6 +57,7 @@ class _Completion(Struct):
     stopping_word: str = ""
     tokens_evaluated: int = 0
     completion_probabilities: list[_Token] = []
+    model: object = None
 
 
 class _Tokens(Struct):
@@ -87,9 +88,10 @@ def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
 
 
 class LlamaCppClient:
-    def __init__(self, transport: Transport, model: str, props: Props) -> None:
+    def __init__(self, transport: Transport, model: str, identity: Identity, props: Props) -> None:
         self.transport = transport
         self.model = model
+        self._identity = identity
         self.usage = Usage()
         route = Route(frozenset({"top_k", "repetition_penalty"}), "top_logprobs")
         self.abilities = Abilities("llama.cpp", route, max_choices=props.total_slots)
@@ -97,7 +99,7 @@ class LlamaCppClient:
         self._has_template = bool(props.chat_template) and digest != _STAND_IN_TEMPLATE_SHA256
 
     async def verify(self) -> None:
-        await verify_listed(self.transport, self.model)
+        await self._identity.verify()
 
     async def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Sample]]:
         fields = _sampling_fields(sampling) | {"n_probs": 1}
@@ -163,6 +165,7 @@ class LlamaCppClient:
             raise BadReply(f"{self.transport.url} sent too few choices, or an unfinished one")
         self.usage.prompt_tokens += choices[0].tokens_evaluated
         self.usage.generated_tokens += sum(len(choice.tokens) for choice in choices)
+        await self._identity.check_reply(choices[0].model)
         return choices
 
     def _body(self, prompt: Prompt, fields: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from loomwork.clients.requests import (
     Sampling,
     trivial_request,
 )
-from loomwork.clients.startup import START_ATTEMPTS
+from loomwork.clients.startup import START_ATTEMPTS, pause
 from loomwork.clients.tasks import gather
 from loomwork.clients.token_logits import TokenLogits
 from loomwork.clients.tokenizer import RemoteTokenizer
@@ -48,7 +48,9 @@ class Model:
         task: Task = "causal",
         quantize: Quantize | None = None,
         abilities: Abilities = VLLM,
+        weights: str | None = None,
     ) -> None:
+        self.weights = weights
         self.task = task
         self.quantize = quantize
         self.name = name
@@ -99,6 +101,7 @@ class Model:
                     return
                 if not attempts_left:
                     raise JobError(f"a server for {self.name} cannot do this job: {fault}")
+                await pause()
 
         await gather(check_replica(each.pool) for each in self.each_replica())
 
@@ -134,5 +137,6 @@ async def _fault_of(send: _Send, client: Client) -> str | None:
     try:
         await send(client)
     except (BadReply, RequestRejected) as error:
+        await client.verify()  # if that fails too, it is an outage, which the pool waits out
         return str(error)
     return None

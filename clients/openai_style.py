@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import Literal
+from typing import Any, Literal
 
 from loomwork.clients import wire
 from loomwork.clients.abilities import Abilities, Dialect
 from loomwork.clients.errors import BadReply, RequestRejected
-from loomwork.clients.listing import verify_listed
+from loomwork.clients.identity import Identity
 from loomwork.clients.openai_endpoint import Endpoint
 from loomwork.clients.openai_wire import Choice, Reply
 from loomwork.clients.requests import (
@@ -25,13 +25,13 @@ from loomwork.clients.top_logprobs import reading_from
 
 
 class OpenAiClient:
-    """`endpoints` are one or both routes of a model. It is listed under `listed_at`, if at all."""
+    """`endpoints` are one or both routes of a model. It has no `identity` unless it is listed."""
 
-    def __init__(self, endpoints: Sequence[Endpoint], listed_at: str | None) -> None:
+    def __init__(self, endpoints: Sequence[Endpoint], identity: Identity | None) -> None:
         first = endpoints[0]
         self.transport, self.model, self.usage = first.transport, first.model, first.usage
         self._endpoints = {endpoint.is_chat: endpoint for endpoint in endpoints}
-        self._listed_at = listed_at
+        self._identity = identity
         routes = {endpoint.is_chat: endpoint.route for endpoint in endpoints}
         text, dialogue = routes.get(False), routes.get(True)
         dialect: Dialect = "openai" if text and dialogue else "completions" if text else "chat"
@@ -39,8 +39,8 @@ class OpenAiClient:
         self.abilities = Abilities(dialect, text, dialogue, max_choices=max_choices)
 
     async def verify(self) -> None:
-        if self._listed_at is not None:
-            await verify_listed(self.transport, self.model, self._listed_at)
+        if self._identity:
+            await self._identity.verify()
         else:
             endpoint = next(iter(self._endpoints.values()))
             await endpoint.complete(*trivial_request(endpoint.is_chat), {})
@@ -70,7 +70,7 @@ class OpenAiClient:
         fields = endpoint.sampling_fields(sampling)
         fields |= {"n": n} if n > 1 else {}
         fields |= endpoint.logprob_fields(1) if endpoint.num_top_tokens else {}
-        reply = await endpoint.complete(prompt, sampling.max_tokens, fields)
+        reply = await self._complete(prompt, sampling.max_tokens, fields)
         if len(reply.choices) != n:
             raise BadReply(f"{self.transport.url} sent {len(reply.choices)} choices, not {n}")
         counted = reply.usage.completion_tokens if reply.usage and n == 1 else None
@@ -85,7 +85,7 @@ class OpenAiClient:
         # At temperature 1 and unfiltered, since some servers report what they sample from.
         fields = endpoint.sampling_fields(Sampling())
         fields |= endpoint.logprob_fields(endpoint.num_top_tokens)
-        reply = await endpoint.complete(prompt, 1, fields)
+        reply = await self._complete(prompt, 1, fields)
         if (choice := reply.choices[0]).is_refused:
             raise self._refusal()
         if choice.has_lost_a_top_token:
@@ -96,6 +96,12 @@ class OpenAiClient:
         num_prompt_tokens = (reply.usage and reply.usage.prompt_tokens) or estimate_tokens(prompt)
         top = choice.first_top_logprobs
         return reading_from(self.transport.url, top, readout, num_prompt_tokens)
+
+    async def _complete(self, prompt: Prompt, max_tokens: int, fields: dict[str, Any]) -> Reply:
+        reply = await self._endpoint_for(prompt).complete(prompt, max_tokens, fields)
+        if self._identity:
+            await self._identity.check_reply(reply.model)
+        return reply
 
     def _endpoint_for(self, prompt: Prompt) -> Endpoint:
         return self._endpoints[isinstance(prompt, Dialogue)]

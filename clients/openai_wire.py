@@ -101,3 +101,4 @@ class Counts(Struct):
 class Reply(Struct):
     choices: list[Choice]
     usage: Counts | None = None
+    model: object = None

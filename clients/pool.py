@@ -14,6 +14,8 @@ from loomwork.clients.errors import (
     RequestRejected,
     RunStopped,
     ServerDown,
+    Swapped,
+    Throttled,
 )
 from loomwork.clients.log import log
 from loomwork.clients.replica import Replica, now
@@ -22,6 +24,11 @@ type Call[C, T] = Callable[[C], Awaitable[T]]
 
 # A request is blamed after this many bad replies from a server that answers others well.
 _MAX_STRIKES = 6
+_MAX_REJECTIONS = 2  # an outage may have ended between the first and the trivial request
+# Once a retry has cured such a fault, faults are known to strike at random. Whatever their rate,
+# so many then befall a good request, and spare the trivial ones, less than once in a billion.
+_MAX_STRIKES_WHILE_ERRATIC = 20
+_ERRATIC_SECONDS = 600.0
 _STRIKES_TO_DISPLACE = 2
 _MAX_OVERLOADS = 5
 _WARNING_INTERVAL_SECONDS = 30.0
@@ -33,6 +40,9 @@ class Patience:
     outage_seconds: float = 3600.0
     first_delay_seconds: float = 0.2
     max_delay_seconds: float = 10.0
+    brief_seconds: float = 30.0  # the time-out for what needs no model, such as tokenizing
+    # Less than a server takes to restart, so a restart is noticed though no request fails.
+    trust_seconds: float = 10.0
 
     @property
     def quiet_seconds(self) -> float:
@@ -71,10 +81,14 @@ class ReplicaPool[C: Client]:
         self.longest_seconds = 0.0  # that any answer has taken
         self._turns = itertools.cycle(replicas)
         self._failing_since: float | None = None
-        self._next_warning = 0.0
+        self._next_warning = self._erratic_until = 0.0
 
     async def call[T](
-        self, send: Call[C, T], pin: Pin | None = None, canary: Call[C, object] | None = None
+        self,
+        send: Call[C, T],
+        pin: Pin | None = None,
+        canary: Call[C, object] | None = None,
+        is_brief: bool = False,
     ) -> T:
         """Call a replica, or any if none is named, until it answers or patience runs out.
 
@@ -84,13 +98,16 @@ class ReplicaPool[C: Client]:
         if pin:
             self.canary = canary
         record, num_faults, strikes = pin or Pin(0), 0, 0
+        num_blames = 0  # the strikes that can fail it, as a lost connection cannot
+        seconds = self.patience.timeout_seconds
+        seconds = min(seconds, self.patience.brief_seconds) if is_brief else seconds
         while True:
             replica = self.replicas[pin.replica] if pin else self._any_replica()
             await replica.rested()
             num_cuts = replica.window.num_cuts
-            timeout = self.patience.timeout_seconds * 2**record.num_timeouts
+            timeout = seconds * 2**record.num_timeouts
             try:
-                return await self._attempt(replica, send, timeout)
+                reply = await self._attempt(replica, send, timeout)
             except Overloaded as error:
                 self._rest(replica, num_cuts, error)
                 if not pin:
@@ -103,15 +120,23 @@ class ReplicaPool[C: Client]:
                 fault = f"{replica.client.transport.url} gave no reply within {timeout:g} s"
                 is_well = self.can_spare(replica) and await self.answers(replica, canary)
             except ServerDown as error:
-                fault, replica.is_doubted = str(error), True
+                fault = str(error)
                 is_worth_asking = self.can_spare(replica) or record.has_recourse
                 is_well = is_worth_asking and await self.answers(replica, canary)
                 if is_well and (strikes := strikes + 1) >= _STRIKES_TO_DISPLACE:
                     replica.window.on_overload(num_cuts)  # as when a gateway tires of waiting
             except LoomworkError as error:
-                fault, is_well = str(error), await self._is_only_this_one(replica, canary, error)
-                if is_well and (strikes := strikes + 1) >= _MAX_STRIKES:
+                fault = str(error)
+                is_well = await self._is_only_this_one(replica, send, canary, error)
+                strikes, num_blames = strikes + is_well, num_blames + is_well
+                if is_well and num_blames >= self._max_blames(error):
                     raise RequestRejected(fault) from error
+                if is_well and isinstance(error, RequestRejected) and num_blames == 1:
+                    continue
+            else:
+                if num_blames:
+                    self._erratic_until = now() + _ERRATIC_SECONDS
+                return reply
             if record.has_recourse and strikes >= _STRIKES_TO_DISPLACE:
                 raise Unwelcome
             if not is_well:
@@ -132,7 +157,8 @@ class ReplicaPool[C: Client]:
         """Its work moves to the others, if there are any."""
         if self.can_spare(replica):
             replica.is_up = False
-            replica.is_doubted = True
+            replica.doubt()
+            replica.complaint = reason
             log.warning("moving work off a server", reason=reason)
 
     async def answers(
@@ -140,34 +166,60 @@ class ReplicaPool[C: Client]:
     ) -> bool:
         if canary is None:
             return False
+        fault = await self._try(replica, canary, timeout_seconds or self.patience.quiet_seconds)
+        if isinstance(fault, JobError | Swapped) and str(fault) != replica.complaint:
+            replica.complaint = str(fault)
+            log.warning("a server gets no work", reason=replica.complaint)
+        return fault is None
+
+    async def _try(
+        self, replica: Replica[C], canary: Call[C, object], timeout_seconds: float
+    ) -> Exception | None:
         try:
-            async with replica.attempt(timeout_seconds or self.patience.quiet_seconds):
-                await _verify(replica)
+            async with replica.attempt(timeout_seconds):
+                await replica.verify()
                 await canary(replica.client)
-        except (TimeoutError, LoomworkError):
-            return False
-        return True
+        except (TimeoutError, LoomworkError) as error:
+            return error
+        return None
+
+    def _max_blames(self, error: LoomworkError) -> int:
+        if now() < self._erratic_until:
+            return _MAX_STRIKES_WHILE_ERRATIC
+        return _MAX_REJECTIONS if isinstance(error, RequestRejected) else _MAX_STRIKES
 
     async def _is_only_this_one(
-        self, replica: Replica[C], canary: Call[C, object] | None, error: LoomworkError
+        self,
+        replica: Replica[C],
+        send: Call[C, object],
+        canary: Call[C, object] | None,
+        error: LoomworkError,
     ) -> bool:
         """Whether the replica answers other requests. Raises `error` if a retry cannot help."""
-        is_well = not isinstance(error, RunStopped) and await self.answers(
-            replica, canary, self.patience.timeout_seconds
-        )
-        if isinstance(error, RequestRejected) and (is_well or canary is None):
-            raise error
+        if isinstance(error, RunStopped):
+            fault: Exception | None = error
+        else:
+            fault = await self._try(replica, canary or send, self.patience.timeout_seconds)
+            if canary is None and isinstance(fault, RequestRejected):
+                raise fault  # a call with no canary is trivial itself
         # A refused key, a lost model or an empty account ends a run only on its last replica.
-        is_last = replica.is_up and not self.can_spare(replica)
-        if isinstance(error, JobError | RunStopped) and not is_well and is_last:
-            raise error
-        return is_well
+        if replica.is_up and not self.can_spare(replica):
+            if isinstance(fault, RunStopped):
+                raise fault
+            if isinstance(fault, JobError) and isinstance(error, JobError):
+                raise error
+        return fault is None
 
     async def _attempt[T](self, replica: Replica[C], send: Call[C, T], timeout_seconds: float) -> T:
         start = now()
-        async with replica.attempt(timeout_seconds):
-            await _verify(replica)
-            reply = await send(replica.client)
+        try:
+            async with replica.attempt(timeout_seconds):
+                await replica.verify()
+                reply = await send(replica.client)
+        except (TimeoutError, LoomworkError) as error:
+            if not isinstance(error, Throttled):
+                replica.doubt()
+            raise
         self._failing_since = None
         self.longest_seconds = max(self.longest_seconds, now() - start)
         return reply
@@ -198,9 +250,3 @@ class ReplicaPool[C: Client]:
         if now() >= self._next_warning:
             self._next_warning = now() + _WARNING_INTERVAL_SECONDS
             log.warning("retrying a request", reason=fault)
-
-
-async def _verify[C: Client](replica: Replica[C]) -> None:
-    if replica.is_doubted:
-        await replica.client.verify()
-        replica.is_doubted = False

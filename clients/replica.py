@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from loomwork.clients.client import Client
+from loomwork.clients.errors import Throttled
 from loomwork.clients.report import Report
 from loomwork.clients.window import Window
 
@@ -25,11 +26,14 @@ class Replica[C: Client]:
         self.report: Report | None = None
         self.is_surveyed = False  # its metrics have been asked for
         self.is_up = True
-        self.is_doubted = False  # it has been away, and may have come back with another model
+        self.trust_seconds = math.inf  # after which its model is verified again, fault or no fault
+        self.complaint = ""  # the last reason that was logged for keeping it aside
         self.num_overloads = 0  # in a row
         self.num_stalls = 0  # in a row
         self.rest_until = 0.0
         self._last_sign = 0.0
+        self._num_doubts = self._num_settled_doubts = 0
+        self._trusted_at = -math.inf
         self._attempts: dict[asyncio.Timeout, tuple[float, float]] = {}  # each one's start and span
         self._counted_at = self._busy_seconds = self._num_delivered = 0.0
 
@@ -48,6 +52,22 @@ class Replica[C: Client]:
         for start, _ in self._attempts.values():
             return now() - max(start, self._last_sign)
         return 0.0
+
+    def doubt(self) -> None:
+        """It may have been away, and come back with another model."""
+        self._num_doubts += 1
+
+    async def verify(self) -> None:
+        """Before each request. A doubt that arises meanwhile is left for the next."""
+        num_doubts, start = self._num_doubts, now()
+        if num_doubts > self._num_settled_doubts or start - self._trusted_at > self.trust_seconds:
+            try:
+                await self.client.verify()
+            except Throttled as error:
+                # Or under a harsh rate limit, each request would have to pass it twice in a row.
+                self._trusted_at = start + error.retry_after_seconds
+                raise
+            self._num_settled_doubts, self._trusted_at = num_doubts, start
 
     def count_sent(self, num_sequences: int) -> None:
         if not self.window.num_in_flight:

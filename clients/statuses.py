@@ -9,12 +9,14 @@ from email.utils import mktime_tz, parsedate_tz
 from loomwork.clients.errors import (
     BadReply,
     LoomworkError,
+    Missing,
     Overloaded,
     Refused,
     RequestRejected,
     RunStopped,
     ServerDown,
     ServerError,
+    Throttled,
 )
 
 
@@ -25,14 +27,14 @@ def failure(message: str, status: int, content: bytes, headers: Mapping[str, str
     if status == 402 or (status == 429 and b"insufficient_quota" in content):
         return RunStopped(message)
     if status in (429, 503, 529):
-        return Overloaded(message, retry_after_seconds(headers))
+        return (Throttled if status == 429 else Overloaded)(message, retry_after_seconds(headers))
     if status in (408, 502, 504):
         return ServerDown(message)
     if status in (401, 403):
         hint = "Set `api_key_env` or `api_key_file`. LOOMWORK_API_KEY is for a job's first server"
         return Refused(f"{message}. {hint}")
     if status < 500:
-        return Refused(message)
+        return Missing(message) if status == 404 else Refused(message)
     return BadReply(message) if status == 501 else ServerError(message)
 
 

@@ -131,4 +131,6 @@ class RemoteTokenizer:
         return await self._call(lambda client: client.tokenize(text, add_special_tokens))
 
     async def _call[T](self, send: Callable[[Tokenizing], Awaitable[T]]) -> T:
-        return await self._pool.call(send, canary=lambda client: client.tokenize("Hello", False))
+        return await self._pool.call(
+            send, canary=lambda client: client.tokenize("Hello", False), is_brief=True
+        )

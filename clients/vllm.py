@@ -15,7 +15,8 @@ from loomwork.clients import wire
 from loomwork.clients.abilities import VLLM
 from loomwork.clients.errors import BadReply
 from loomwork.clients.http import Transport
-from loomwork.clients.listing import verify_listed
+from loomwork.clients.identity import Identity
+from loomwork.clients.listing import Card
 from loomwork.clients.requests import (
     REPLACEMENT,
     Framing,
@@ -59,14 +60,15 @@ def _with(body: wire.CompletionRequest, added: dict[str, Any] | None) -> Struct 
 
 
 class VllmClient:
-    def __init__(self, transport: Transport, model: str) -> None:
+    def __init__(self, transport: Transport, model: str, identity: Identity | None = None) -> None:
         self.transport = transport
         self.model = model
+        self._identity = identity or Identity(transport, Card(model), ())
         self.usage = Usage()
         self.abilities = VLLM
 
     async def verify(self) -> None:
-        await verify_listed(self.transport, self.model)
+        await self._identity.verify()
 
     async def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Sample]]:
         """`sampling.n` samples for each prompt. Only the first four stop strings are sent."""
@@ -105,7 +107,7 @@ class VllmClient:
 
     async def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         body = wire.TokenizeRequest(self.model, text, add_special_tokens=add_special_tokens)
-        return (await self.transport.call("/tokenize", body, wire.Tokenized)).tokens
+        return await self._tokenize(body)
 
     async def tokenize_chat(
         self, messages: list[Message], is_open: bool, framing: Framing
@@ -113,7 +115,7 @@ class VllmClient:
         body = wire.TokenizeRequest(
             self.model, messages=messages, add_generation_prompt=is_open, **framing
         )
-        return (await self.transport.call("/tokenize", body, wire.Tokenized)).tokens
+        return await self._tokenize(body)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         body = wire.DetokenizeRequest(list(token_ids), self.model)
@@ -136,10 +138,17 @@ class VllmClient:
         if reply.usage:
             self.usage.prompt_tokens += reply.usage.prompt_tokens
             self.usage.generated_tokens += reply.usage.completion_tokens
+        await self._identity.check_reply(reply.model)
         choices = sorted(reply.choices, key=lambda choice: choice.index)
         if [choice.index for choice in choices] != list(range(len(prompts) * n)):
             raise self.bad_reply(f"{len(choices)} choices where {len(prompts) * n} were asked for")
         return choices
+
+    async def _tokenize(self, body: wire.TokenizeRequest) -> list[int]:
+        reply = await self.transport.call("/tokenize", body, wire.Tokenized)
+        if len(reply.tokens) != reply.count:
+            raise self.bad_reply(f"{len(reply.tokens)} tokens where it counts {reply.count}")
+        return reply.tokens
 
     def _to_sample(self, choice: Sampled, sampling: Sampling) -> Sample:
         ids, logprobs, max_tokens = choice.token_ids, choice.logprobs, sampling.max_tokens

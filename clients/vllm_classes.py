@@ -39,4 +39,6 @@ async def classify(
         raise BadReply(f"{url} sent {len(reply.data)} results where {len(prompts)} were asked for")
     if not all(0 < len(each.probs) == reply.data[0].num_classes for each in reply.data):
         raise BadReply(f"{url} sent the wrong number of a classifier's outputs")
+    if any(wire.LOGPROB_FLOOR in each.probs for each in reply.data):
+        raise BadReply(f"{url} sent {wire.LOGPROB_FLOOR} as a classifier's output")
     return reply

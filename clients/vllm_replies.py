@@ -46,3 +46,4 @@ class Read(Choice):
 class Completion[C: Choice](Struct):
     choices: list[C]
     usage: Usage | None = None
+    model: object = None

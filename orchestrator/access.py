@@ -10,7 +10,7 @@ from pathlib import Path
 import aiohttp
 
 from loomwork.clients.connect import connect
-from loomwork.clients.errors import JobError
+from loomwork.clients.errors import JobError, RowError
 from loomwork.clients.http import Access, Transport
 from loomwork.clients.model import Model
 from loomwork.clients.pool import Patience
@@ -31,14 +31,26 @@ async def reach(
     patience = Patience(role.timeout_seconds, role.outage_seconds)
     dialect = None if role.dialect == "auto" else role.dialect
     return await connect(
-        role.model, transports, patience, role.max_in_flight, dialect, role.context_tokens
+        role.model,
+        transports,
+        patience,
+        role.max_in_flight,
+        dialect,
+        role.context_tokens,
+        role.weights,
     )
 
 
 async def resolve_chat(model: Model, chat: Chat, setting: str) -> bool:
     """Whether the model's chat template is to be used."""
     if model.template:
-        has_chat = bool(chat and await model.template.frame())
+        try:
+            has_chat = bool(chat and await model.template.frame())
+        except RowError as error:
+            raise JobError(
+                f"cannot apply the chat template of {model.name}: {error}. "
+                f"To go without it, set {setting} = false"
+            ) from error
     else:
         has_chat = model.abilities.dialogue is not None
     if chat is True and not has_chat:

@@ -33,7 +33,10 @@ class Models:
             return settings
         model, pair = self.by_role[role], self.pairs[role]
         found = {"collaborate": pair.settings} if pair else {"model": model.name}
-        return settings.model_copy(update={"quantize": model.quantize, **found})
+        # Like all that says how a model is reached, they belong to its first role.
+        is_first = role == next(name for name, each in self.by_role.items() if each is model)
+        weights = model.weights if is_first else None
+        return settings.model_copy(update={"quantize": model.quantize, "weights": weights, **found})
 
 
 def shares_generator(role: ModelSettings) -> bool:

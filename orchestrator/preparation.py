@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from loomwork.clients.errors import JobError, RowError
 from loomwork.clients.log import log
 from loomwork.clients.requests import Likelihood
 from loomwork.orchestrator.generator import prepare_writer
@@ -38,12 +39,15 @@ async def prepare(
     on_event: EventSink | None,
 ) -> Searcher:
     """Check that the models can do the job, and settle the settings that depend on them."""
-    first, generator, resolved = await _prepare_writers(job, models)
-    next_tokens = NextTokens(first.settings, first.model) if first.model else None
-    if next_tokens and job.search.strategy == "enumerate":
-        await next_tokens.prepare()
-    ticket = await scheduler.admit()
-    created = [await create_scorer(i, each, models, ticket) for i, each in enumerate(job.scorer)]
+    try:
+        first, generator, resolved = await _prepare_writers(job, models)
+        next_tokens = NextTokens(first.settings, first.model) if first.model else None
+        if next_tokens and job.search.strategy == "enumerate":
+            await next_tokens.prepare()
+        ticket = await scheduler.admit()
+        created = [await create_scorer(i, s, models, ticket) for i, s in enumerate(job.scorer)]
+    except RowError as error:  # there is no row yet, so it would be every row's
+        raise JobError(f"a server cannot do this job: {error}") from error
     scheduler.retire(ticket)
     job = job.model_copy(update=resolved | {"scorer": [settings for _, settings in created]})
     log.info("search", strategy=job.search.strategy, budget=job.search.budget)

@@ -15,7 +15,9 @@ _MAY_CHANGE |= {"rubric", "svm"}  # likewise, by what they hold
 _MAY_CHANGE |= {"draft_tokens"}
 _MAY_CHANGE |= {"format", "quotes", "split", "subset"}  # the rows themselves are compared
 _MAY_CHANGE |= {"collaborate"}  # it is compared as a section of its own
-_UNSET: dict[str, str | None] = dict.fromkeys(["model", "quantize", "top_k", "source_hash"])
+# What a role's servers settle. `weights` may change, since setting it is how a check is overruled.
+_SERVED = ("model", "quantize", "weights")
+_UNSET: dict[str, str | None] = dict.fromkeys([*_SERVED, "top_k", "source_hash"])
 _UNSET |= dict.fromkeys(["chat", "method"], "auto")
 
 
@@ -37,9 +39,9 @@ def continued(job: Job, stored: Job) -> Job:
             continue  # it has no `model`, or that is only half of it
         # The same judge may be written as the generator or by name.
         elif shares_generator(scorer) and was["model"] == stored.generator.model:
-            was["model"] = None
+            was |= dict.fromkeys(_SERVED)
         elif not shares_generator(scorer) and was["model"] is None:
-            was["model"] = stored.generator.model
+            was |= {name: old["generator"][name] for name in _SERVED}
 
     sections = [("", old, new)]
     sections += [(f"{name}.", old[name], new[name]) for name in ("input", "generator", "search")]

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from loomwork.clients.abilities import Dialect
+from loomwork.clients.identity import weights_name
 from loomwork.clients.wire import MAX_FACTOR, Quantize
 from loomwork.orchestrator.schemas import to_schema
 from loomwork.orchestrator.settings.collaborate import CollaborateSettings
@@ -18,6 +19,12 @@ from loomwork.orchestrator.settings.section import Count, Section, Text
 API_KEY_VARIABLE = "LOOMWORK_API_KEY"
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 DEFAULT_TOP_K = 50
+# Not `token` by itself as an ending: `eos_token` and its like are no secrets.
+_SECRET_NAME = re.compile(
+    r"(^token|(api|access|secret|private)_?key|(access|auth|api|hf|session|bearer)_?token"
+    r"|secret|password|authorization|credentials?)$",
+    re.IGNORECASE,
+)
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Price = Annotated[float, Field(ge=0)]  # of a million tokens
@@ -44,6 +51,18 @@ def _check_headers(headers: dict[str, str]) -> dict[str, str]:
                 'environment, as in "${MY_TOKEN}" or "Basic ${MY_LOGIN}"'
             )
     return headers
+
+
+def _check_no_secret(fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            _check_no_secret(value)
+        elif isinstance(value, str) and _SECRET_NAME.search(name.replace("-", "_")):
+            raise ValueError(
+                f"the value of {name} would be stored with the job, so send it by api_key_env "
+                "or headers"
+            )
+    return fields
 
 
 def _check_tags(tags: list[str]) -> list[str]:
@@ -77,6 +96,7 @@ class ModelSettings(LoadSettings):
     launch: LaunchSettings | None = None
     dialect: Literal["auto", Dialect] = "auto"
     context_tokens: Count | None = None
+    weights: Annotated[Text, AfterValidator(weights_name)] | None = None
     api_key_env: Text | None = None
     api_key_file: Text | None = None
     headers: Annotated[dict[str, str], AfterValidator(_check_headers)] = {}
@@ -110,7 +130,9 @@ class GeneratorSettings(ModelSettings):
     stop: list[Text] = []
     thinking: Annotated[list[Text], AfterValidator(_check_tags)] = ["<think>", "</think>"]
     json_schema: Annotated[JsonValue, BeforeValidator(_read_schema)] = None
-    extra_body: Annotated[dict[str, JsonValue], AfterValidator(check_extra_body)] = {}
+    extra_body: Annotated[
+        dict[str, JsonValue], AfterValidator(check_extra_body), AfterValidator(_check_no_secret)
+    ] = {}
     collaborate: CollaborateSettings | None = None
 
     @property

@@ -62,6 +62,7 @@ class ToyServer:
         self.log_odds = lambda text: text.count("z") + text.count("a") / 4 - text.count("b") / 4
         self.coverage = 0.9
         self.quantize = None
+        self.card = {}  # more fields of the model's, or other values
         self.max_delay = 0.0
         self.tokens_generated = lambda: 0
         # Called with each completion request. What it returns is sent in place of the reply.
@@ -106,7 +107,7 @@ class ToyServer:
 
     async def _models(self, request):
         card = {"id": "toy", "max_model_len": self.context_tokens, "quantize": self.quantize}
-        return web.json_response({"data": [card]})
+        return web.json_response({"data": [card | self.card]})
 
     async def _metrics(self, request):
         return web.Response(text=f"vllm:generation_tokens_total {self.tokens_generated()}\n")
