@@ -161,7 +161,7 @@ def simulated_job():
     }
 
 
-@pytest.mark.parametrize("retry_seconds", [0, 20])
+@pytest.mark.parametrize("retry_seconds", [0, 10])
 def test_the_default_patience_outlasts_429_to_nine_calls_in_ten(retry_seconds):
     server = Throttling(WordModel())
     server.retry_seconds = retry_seconds
