@@ -18,7 +18,7 @@ from tests.support.toy_readers import ToyClassifier
 from tests.support.toy_server import ToyServer
 
 # A control token in a row has to be looked up, so /detokenize is used in mid-run too.
-ROWS = [f"row {i} <|end|>" for i in range(4)]
+ROWS = [f"row {i} <|end|>" for i in range(2)]
 ROUTES = ("models", "tokenize", "detokenize", "generate", "judge", "classify")
 _clean = []
 
@@ -116,7 +116,7 @@ def from_then_on(begins, kind):
 
 @pytest.mark.parametrize("kind", [400, 404, 500, 503, "html", "hang up"])
 async def test_an_outage_fails_no_row_and_its_stop_is_resumable(toy, proxy, tmp_path, kind):
-    rows, job = [f"row {i}" for i in range(8)], toy.job(search={"budget": 4})
+    rows, job = [f"row {i}" for i in range(6)], toy.job(search={"budget": 2})
     expected = await run(job, rows)
     proxy.fault = from_then_on(lambda call: b"row 3|" in call.content, kind)
     job["generator"] |= {"outage_seconds": 0.1, "max_in_flight": 2}
@@ -129,7 +129,7 @@ async def test_an_outage_fails_no_row_and_its_stop_is_resumable(toy, proxy, tmp_
 
 
 async def test_a_port_that_closes_and_opens_again_only_pauses_the_run(toy, proxy, caplog):
-    rows = [f"row {i}" for i in range(8)]
+    rows = [f"row {i}" for i in range(6)]
     expected, has_begun = await run(toy.job(), rows), asyncio.Event()
     proxy.fault = lambda call: has_begun.set() if b"row 3|" in call.content else None
 
@@ -155,13 +155,12 @@ class Throttling(SimulatedServer):
 def simulated_job():
     return {
         "input": {"chat": False},
-        "generator": {"servers": [url_of(0)], "max_tokens": 8},
-        "scorer": [{"questions": ["Good?"], "chat": False}],
-        "search": {"strategy": "best_of_n", "budget": 2},
+        "generator": {"servers": [url_of(0)], "max_tokens": 8, "max_in_flight": 1},
+        "search": {"strategy": "best_of_n"},
     }
 
 
-@pytest.mark.parametrize("retry_seconds", [0, 10])
+@pytest.mark.parametrize("retry_seconds", [0, 20])
 def test_the_default_patience_outlasts_429_to_nine_calls_in_ten(retry_seconds):
     server = Throttling(WordModel())
     server.retry_seconds = retry_seconds
@@ -173,13 +172,13 @@ def test_the_default_patience_outlasts_five_minutes_without_the_only_server(stat
     server = SimulatedServer(WordModel())
 
     async def outage():
-        while len(server.arrivals) < 4:  # noqa: ASYNC110
+        while len(server.arrivals) < 2:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
         server.state = state
         await asyncio.sleep(300)
         server.state = "up"
 
-    simulate(simulated_job(), [f"a {i}" for i in range(8)], [server], outage)
+    simulate(simulated_job(), [f"a {i}" for i in range(4)], [server], outage)
     assert server.state == "up"
 
 

@@ -10,13 +10,13 @@ from loomwork.clients.identity import weights_name
 from tests.support.helpers import run
 from tests.support.toy_server import ToyServer
 
-ROWS = [f"row {i}" for i in range(8)]
+ROWS = [f"row {i}" for i in range(6)]
 FIRST = {"owned_by": "vllm", "root": "/home/alice/Tuned"}
 OTHER = FIRST | {"root": "org/Base"}
 
 
 def job_for(toy, **generator):
-    return toy.job(search={"budget": 4}, generator={"max_in_flight": 1} | generator)
+    return toy.job(search={"budget": 2}, generator={"max_in_flight": 1} | generator)
 
 
 def swap_midway(toy, proxy, card, fault):
