@@ -18,7 +18,7 @@ from loomwork.orchestrator.scene import Scene
 from loomwork.orchestrator.scoring import Scoring
 from loomwork.orchestrator.settings.search import SearchSettings
 from loomwork.orchestrator.thinking import split_thought
-from loomwork.orchestrator.tree import Node, Step
+from loomwork.orchestrator.tree import Node, Step, texts_of
 
 _ID = attrgetter("id")
 
@@ -50,6 +50,7 @@ class Context:
         self.root = Node(0, hashing.digest(seed, index), None, scene.first_step, state="committed")
         self.nodes = [self.root]
         self.num_spent = 0  # of the budget
+        self.on_target: set[Node] = set()  # whole responses that have been scored `target` or more
         self.usage = Usage()
         self.details: dict[str, Any] = {}  # a strategy's own, for the row's record
         self.keeps_order = False  # of the strategy's results, which are otherwise listed by score
@@ -102,15 +103,18 @@ class Context:
         """
         if len({node.start for node in nodes}) > 1:
             raise ValueError("nodes that are scored together must answer the same prompt")
-        texts = {node: node.text for node in nodes}
+        texts = texts_of(nodes)
         if self._scoring and (sound := {n: text for n, text in texts.items() if not n.rejected_by}):
             scene = self._scenes[nodes[0].start]
             place = self._claim_place(hashing.digest([node.key for node in nodes]))
             keep = keep if self.settings.screen else None
             await self._scoring.score(scene, place, sound, keep, rivals)
+        target = self.settings.target
         for node, text in texts.items():
             if not node.value < math.inf:
                 raise RowError(f"a score is {node.value}")
+            if node.has_ended and target is not None and node.value >= target:
+                self.on_target.add(node)
             await self._announce(node, text)
 
     async def expand(
@@ -223,10 +227,10 @@ class Context:
         for node in nodes:
             if node.has_ended:
                 self.settle(node)
-        place = bisect.bisect(self.nodes, nodes[0].id, key=_ID)
-        self.nodes[place:place] = nodes
-        if place + len(nodes) < len(self.nodes) and nodes[0].parent:
-            nodes[0].parent.children.sort(key=_ID)
+        _insert(self.nodes, nodes)
+        if parent := nodes[0].parent:
+            del parent.children[-len(nodes) :]
+            _insert(parent.children, nodes)
 
     def _claim_place(self, subject: bytes) -> bytes:
         self._num_places[subject] += 1
@@ -241,3 +245,8 @@ class Context:
         progress.num_nodes += num_nodes
         progress.num_generated_tokens += num_tokens
         progress.live_shares[self.index] = progress.live_shares.get(self.index, 0) + share
+
+
+def _insert(ordered: list[Node], siblings: list[Node]) -> None:
+    place = bisect.bisect(ordered, siblings[0].id, key=_ID)
+    ordered[place:place] = siblings

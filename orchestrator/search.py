@@ -103,7 +103,7 @@ class Searcher:
         passing = [node for node in finished if not node.rejected_by]
         if len(passing) == len(finished) or self.job.search.strategy not in STEERING:
             return passing
-        ended = (node for node in context.nodes if node.has_ended and node not in passing)
+        ended = {node for node in context.nodes if node.has_ended}.difference(passing)
         ranked = passing + by_score(node for node in ended if node.value > -math.inf)
         passing = varied(ranked, self.job.search, len(finished))
         return commit(context, passing) if passing else []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -122,7 +122,10 @@ class Node:
 
     @property
     def token_ids(self) -> list[int]:
-        return [token_id for step in self.steps for token_id in step.token_ids]
+        token_ids: list[int] = []
+        for step in self.steps:
+            token_ids += step.token_ids
+        return token_ids
 
     @property
     def steps(self) -> list[Step]:
@@ -135,3 +138,14 @@ class Node:
         while node is not None:
             yield node
             node = node.parent
+
+
+def texts_of(nodes: Iterable[Node]) -> dict[Node, str]:
+    """Each one's `text`, with one walk to the root for all the children of a parent."""
+    befores: dict[Node | None, str] = {None: ""}
+    texts = {}
+    for node in nodes:
+        if node.parent and node.parent not in befores:
+            befores[node.parent] = node.parent.text
+        texts[node] = befores[node.parent][: node.step.keep] + node.step.text
+    return texts

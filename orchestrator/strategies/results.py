@@ -19,7 +19,8 @@ def distinct(ranked: Iterable[Node], count: int, diversity: float) -> list[Node]
     for node in ranked:
         if count == 1:
             return [node]
-        if fork := next((each for each in node.lineage() if each in shortest_below), None):
+        forks = (each for each in node.lineage() if each in shortest_below)
+        if shortest_below and (fork := next(forks, None)):
             length = min(node.num_tokens, shortest_below[fork])
             if fork.num_tokens > (1 - diversity) * length:
                 continue
@@ -27,7 +28,7 @@ def distinct(ranked: Iterable[Node], count: int, diversity: float) -> list[Node]
             continue
         if len(picks) == count:
             break
-        for each in node.lineage():
+        for each in node.lineage() if diversity else ():
             shortest_below[each] = min(shortest_below.get(each, node.num_tokens), node.num_tokens)
     return list(picks.values())
 
@@ -46,9 +47,9 @@ def varied(ranked: Iterable[Node], settings: SearchSettings, count: int) -> list
 def at_target(context: Context) -> list[Node]:
     """The results, once enough whole responses have reached `target`, and none before."""
     settings = context.settings
-    if (target := settings.target) is None:
+    if len(context.on_target) < settings.results:
         return []
-    good = by_score(node for node in context.nodes if node.has_ended and node.value >= target)
+    good = by_score(context.on_target)
     if settings.diversity:
         good = distinct(good, settings.results, settings.diversity)
     return good[: settings.results] if len(good) >= settings.results else []

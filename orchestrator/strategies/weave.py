@@ -20,11 +20,12 @@ async def weave(context: Context) -> list[Node]:
         budget -= await _explore(context, odds, beam, min(budget, settings.round_budget), max_depth)
         if results := at_target(context):
             return commit(context, results)
-        candidates = odds.ranked(child for node in beam for child in node.children or [node])
+        children = (child for node in beam for child in node.children or [node])
+        candidates = odds.ranked(children, under=_common_ancestor(beam))
         beam = varied(candidates, settings, settings.beam_width)
         for node in beam:
             node.state = "committed"
-        for node in _subtrees(node for node in candidates if node not in beam):
+        for node in _subtrees(set(candidates).difference(beam)):
             node.state = "pruned"
         max_depth += 1
     # Pruned leaves make up the number when a narrow beam has left too few.
@@ -71,33 +72,39 @@ class Odds:
         self._root = root
         self._logits = {root: 0.0}
         self._noise = {root: 0.0}
+        self._stale: dict[int, set[Node]] = {}  # by depth: those whose children's logits changed
 
     def add_children(self, parent: Node) -> None:
         for child in parent.children:
             logit = child.value / (self._temperature or 1)
             self._logits[child] = -math.inf if math.isnan(logit) else min(logit, 1e300)
             self._noise[child] = self._draw(child, "weave")
-        for node in parent.lineage():
-            logits = [self._logits[child] for child in node.children]
-            self._logits[node] = logsumexp(logits) if self._temperature else max(logits)
-            if self._is_mean and self._temperature:
-                self._logits[node] -= math.log(len(logits))
+        self._stale.setdefault(parent.depth, set()).add(parent)
 
     def priority(self, node: Node) -> float:
+        """Of a leaf."""
         noise = self._draw(node, "look ahead") if self._redraws else self._noise[node]
         return self._logits[node] + noise
 
-    def ranked(self, nodes: Iterable[Node]) -> list[Node]:
-        """Nodes of which none is above another, in the order of a draw without replacement."""
-        nodes = list(nodes)
+    def ranked(self, nodes: Iterable[Node], under: Node | None = None) -> list[Node]:
+        """Nodes of which none is above another, in the order of a draw without replacement.
+
+        What lies above an ancestor of them all has no say in that order, unless it leaves them no
+        chance at all. So a round need not pay for the depth that has been committed.
+        """
+        nodes, top = list(nodes), under or self._root
+        self._back_up(top)
+        if self._logits[top] == -math.inf:
+            top = self._root
         if not self._temperature:
             return sorted(nodes, key=lambda node: (-self._logits[node], node.id))
-        values = self.values(nodes)
+        values = self.values(nodes, top)
         return sorted(nodes, key=lambda node: (-values[node][1], node.id))
 
-    def values(self, nodes: Iterable[Node]) -> dict[Node, tuple[float, float]]:
-        """The log-probability and conditioned Gumbel value of the nodes and all above them."""
-        values = {self._root: (0.0, 0.0)}
+    def values(self, nodes: Iterable[Node], top: Node) -> dict[Node, tuple[float, float]]:
+        """The log-probability and conditioned Gumbel value of each node from `top` down to them."""
+        self._back_up(top)
+        values = {top: (0.0, 0.0)}
         for node in nodes:
             parents = []
             while node not in values:
@@ -113,8 +120,27 @@ class Odds:
                 values.update(zip(children, pairs, strict=True))
         return values
 
+    def _back_up(self, top: Node) -> None:
+        """Bring the logits up to date, from the leaves to the depth of `top`."""
+        for depth in range(max(self._stale, default=-1), top.depth - 1, -1):
+            for node in self._stale.pop(depth, ()):
+                logits = [self._logits[child] for child in node.children]
+                self._logits[node] = logsumexp(logits) if self._temperature else max(logits)
+                if self._is_mean and self._temperature:
+                    self._logits[node] -= math.log(len(logits))
+                if node.parent:
+                    self._stale.setdefault(depth - 1, set()).add(node.parent)
+
     def _draw(self, node: Node, purpose: str) -> float:
         return gumbel(self._uniform(node, purpose)) if self._temperature else 0.0
+
+
+def _common_ancestor(nodes: Iterable[Node]) -> Node:
+    level = set(nodes)
+    while len(level) > 1:
+        depth = max(node.depth for node in level)
+        level = {node.parent if node.parent and node.depth == depth else node for node in level}
+    return level.pop()
 
 
 def _subtrees(roots: Iterable[Node]) -> Iterator[Node]:

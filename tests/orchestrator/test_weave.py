@@ -61,12 +61,20 @@ shapes = st.recursive(st.floats(-50, 50), lambda inner: st.lists(inner, min_size
 @given(st.lists(shapes, min_size=1, max_size=4), st.integers(0, 1000))
 def test_children_share_their_parents_probability_and_one_has_its_value(shape, seed):
     odds, leaves = fixed_tree(shape, seed)
-    values = odds.values(leaves)
+    values = odds.values(leaves, [*leaves[0].lineage()][-1])
     for parent, (phi, value) in values.items():
         if parent.children:
             total = sum(math.exp(values[child][0] - phi) for child in parent.children)
             assert total == pytest.approx(1)
             assert max(values[child][1] for child in parent.children) == value
+
+
+@given(st.lists(shapes, min_size=1, max_size=4), st.integers(0, 1000), st.sampled_from([0, 0.25]))
+def test_a_draw_under_a_node_has_the_order_of_a_draw_from_the_root(shape, seed, temperature):
+    odds, leaves = fixed_tree([[-math.inf, -math.inf, -math.inf], *shape], seed, temperature)
+    for top in (*leaves[-1].lineage(), leaves[0].parent):
+        below = [leaf for leaf in leaves if top in leaf.lineage()]
+        assert odds.ranked(below, under=top) == odds.ranked(below)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.25])

@@ -1,6 +1,7 @@
 """A model whose tokens are words, with replies as long and as nested as vLLM's."""
 
 import itertools
+import math
 import random
 import re
 
@@ -38,8 +39,9 @@ class WordModel:
     def complete(self, body):
         """The reply, and each sequence's prompt and written tokens."""
         prompts = [self.encode(prompt) for prompt in body["prompt"]]
+        allowed = body.get("allowed_token_ids") or range(len(_WRITTEN))
         sequences = [
-            (prompt, self._random.choices(range(len(_WRITTEN)), k=body.get("max_tokens", 16)))
+            (prompt, self._random.choices(allowed, k=body.get("max_tokens", 16)))
             for prompt in prompts
             for _ in range(body.get("n", 1))
         ]
@@ -51,6 +53,11 @@ class WordModel:
         usage["total_tokens"] = sum(usage.values())
         return {"model": NAME, "choices": choices, "usage": usage}, sequences
 
+    def _every_token(self):
+        """Each is half as likely as the one before."""
+        order = self._random.sample(range(len(_WRITTEN)), len(_WRITTEN))
+        return {f"token_id:{token}": -math.log(2) * rank for rank, token in enumerate(order, 1)}
+
     def _choice(self, index, prompt, written, body):
         texts = [self._texts[i] for i in written]
         logprobs = None
@@ -59,13 +66,17 @@ class WordModel:
             top = [{text: value} for text, value in zip(texts, values, strict=True)]
             for token in body.get("logprob_token_ids", ()):
                 top[0][f"token_id:{token}"] = -1.5 - 2 * self._random.random()
+            if body["logprobs"] >= len(_WRITTEN):
+                top = [self._every_token()]
             logprobs = {
                 "text_offset": list(itertools.accumulate(map(len, texts))),
                 "token_logprobs": values,
                 "tokens": texts,
                 "top_logprobs": top,
             }
-        with_ids = body.get("return_token_ids")
+        with_ids, prompt_logprobs = body.get("return_token_ids"), None
+        if body.get("prompt_logprobs") is not None:
+            prompt_logprobs = [None, *({token: {"logprob": -3.0}} for token in prompt[1:])]
         return {
             "index": index,
             "text": "".join(texts),
@@ -73,6 +84,6 @@ class WordModel:
             "finish_reason": "length",
             "stop_reason": None,
             "token_ids": written if with_ids else None,
-            "prompt_logprobs": None,
+            "prompt_logprobs": prompt_logprobs,
             "prompt_token_ids": prompt if with_ids else None,
         }
