@@ -3,7 +3,9 @@
 import difflib
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+from loomwork.orchestrator.settings.ceilings import ceiling_of
 
 Count = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
@@ -24,6 +26,13 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 raise ValueError(f"unknown setting {key!r}; did you mean {cls._nearest(key)!r}?")
         return data
+
+    @field_validator("*")
+    @classmethod
+    def _refuse_absurd(cls, value: Any, info: ValidationInfo) -> Any:
+        if type(value) is int and value > (ceiling := ceiling_of(info.field_name)):
+            raise ValueError(f"must be at most {ceiling:,}")
+        return value
 
     @classmethod
     def _nearest(cls, key: str) -> str:

@@ -2,6 +2,7 @@
 
 import math
 
+from loomwork.orchestrator.settings.ceilings import MAX_NODES
 from loomwork.orchestrator.settings.models import GeneratorSettings
 from loomwork.orchestrator.settings.search import STEPWISE, SearchSettings
 
@@ -34,11 +35,13 @@ def sized(search: SearchSettings, generator: GeneratorSettings, has_scorer: bool
     particles = search.particles or affordable
     candidates = search.candidates or (_CANDIDATES_PER_RESULT if has_scorer else 1) * results
     along_a_text = generator.max_tokens * _EXPANSIONS_PER_TOKEN
-    budgets = {
-        "weave": round_budget * max_depth,
-        "beam": subtrees * beam_width * search.n_expand * max_depth,
-        "particle": subtrees * particles * max_depth,
-        "mcts": subtrees * round_budget * max_depth,
+    widths = {
+        "weave": round_budget,
+        "beam": subtrees * beam_width * search.n_expand,
+        "particle": subtrees * particles,
+        "mcts": subtrees * round_budget,
+    }
+    budgets = {name: width * max_depth for name, width in widths.items()} | {
         "rollouts": most_rollouts(subtrees, search.n_expand, max_depth) * max_depth,
         "best_of_n": results * (_WIDTH if has_scorer or search.vote else 1),
         "enumerate": results * _EXPANSIONS_PER_RESULT + along_a_text,
@@ -46,6 +49,15 @@ def sized(search: SearchSettings, generator: GeneratorSettings, has_scorer: bool
         "score": 1,
     }
     budget = search.budget or budgets.get(strategy, _WIDTH * max(results, subtrees) * depth)
+    # A budget that is only a cap may be cut to the ceiling, if the usual search fits under that.
+    usual = {name: width * depth for name, width in widths.items()}
+    usual |= {"rollouts": subtrees * depth, "enumerate": results}
+    if not search.budget and (num_nodes := usual.get(strategy, budget)) > MAX_NODES:
+        raise ValueError(
+            f"{strategy} would make {num_nodes:,} nodes for each row, and the limit is "
+            f"{MAX_NODES:,}: lower {_causes(search)}"
+        )
+    budget = min(budget, MAX_NODES)
     if strategy == "propose" and results > candidates:
         raise ValueError(f"search.results is above search.candidates ({candidates})")
     if strategy == "propose" and budget < budgets["propose"]:
@@ -55,12 +67,23 @@ def sized(search: SearchSettings, generator: GeneratorSettings, has_scorer: bool
         raise ValueError(f"search.{larger} is above search.budget ({budget})")
     sizes = {"subtrees": subtrees, "beam_width": beam_width, "round_budget": round_budget}
     sizes |= {"particles": particles, "candidates": candidates, "budget": budget}
+    sizes = {name: min(size, MAX_NODES) for name, size in sizes.items()}  # to be read back
     screen = strategy == "shuttle" if search.screen is None else search.screen
     return search.model_copy(update=sizes | {"screen": screen})
 
 
 def most_rollouts(subtrees: int, n_expand: int, max_depth: int) -> int:
     return subtrees * (1 + n_expand * max_depth.bit_length())
+
+
+def _causes(search: SearchSettings) -> str:
+    """The settings that a default budget has followed from."""
+    sizes = "results", "subtrees", "n_expand", "beam_width", "round_budget", "particles"
+    given = [name for name in (*sizes, "candidates", "answers") if name in search.model_fields_set]
+    causes = " or ".join(f"search.{name}" for name in given)
+    if search.strategy in ("best_of_n", "propose"):
+        return causes
+    return f"{causes and causes + ' or '}generator.max_tokens, or set search.budget"
 
 
 def _check_needs_no_scorer(search: SearchSettings) -> None:
