@@ -1,8 +1,8 @@
 """What a run has spent on each model, over all its resumes, and the caps that stop it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from msgspec import Struct, json
 
@@ -73,11 +73,13 @@ class Spending:
         if cap := _broken_cap(self._limits, tokens, cost):
             raise _stopped(cap, totals)
 
-    @asynccontextmanager
     async def allowance(
         self, model: Model, prompts: Sequence[Prompt], kind: Sampling | Query
-    ) -> AsyncIterator[None]:
-        """Wait until the most that a request could cost fits under the caps, or stop the run."""
+    ) -> Callable[[], None]:
+        """Wait until the most that a request could cost fits under the caps, or stop the run.
+
+        Call what it returns once no server can charge for the request any more.
+        """
         n, max_tokens = (kind.n, kind.max_tokens) if isinstance(kind, Sampling) else (1, 1)
         prompt_tokens = n * sum(map(most_tokens, prompts))  # some servers charge each sample
         generated_tokens = n * max_tokens * len(prompts)
@@ -96,11 +98,11 @@ class Spending:
                 await asyncio.sleep(_SETTLING_SECONDS)
                 has_settled = not self._has_changed.is_set()
         self._allow(+1, tokens, cost)
-        try:
-            yield
-        finally:
-            self._allow(-1, tokens, cost)
-            self._has_changed.set()
+        return partial(self._release, tokens, cost)
+
+    def _release(self, tokens: int, cost: float) -> None:
+        self._allow(-1, tokens, cost)
+        self._has_changed.set()
 
     def _allow(self, sign: int, tokens: int, cost: float) -> None:
         self._num_allowances += sign

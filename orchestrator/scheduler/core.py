@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -96,14 +95,14 @@ class Scheduler:
         self, ticket: Ticket, model: Model, prompts: Sequence[Prompt], kind: Kind
     ) -> list[Any]:
         spending, fleet = self._spending, self.fleets[model]
-        async with spending.allowance(model, prompts, kind) if spending else nullcontext():
-            answer = Answer(len(prompts))
-            if requests := fleet.merger.requests_for(prompts, kind, answer):
-                if fleet not in ticket.seats:
-                    ticket.seats[fleet] = Seat(ticket.priority, ticket.count_activity)
-                fleet.submit(ticket.seats[fleet], requests)
-                self._has_news.set()
-            return await answer.future
+        release = await spending.allowance(model, prompts, kind) if spending else None
+        answer = Answer(len(prompts), on_settled=release)
+        if requests := fleet.merger.requests_for(prompts, kind, answer):
+            if fleet not in ticket.seats:
+                ticket.seats[fleet] = Seat(ticket.priority, ticket.count_activity)
+            fleet.submit(ticket.seats[fleet], requests)
+            self._has_news.set()
+        return await answer.future
 
     async def run(self) -> None:
         """Send batches until cancelled. An error that is not one request's is raised from here."""

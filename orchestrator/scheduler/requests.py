@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,27 +15,35 @@ type Kind = Sampling | Query
 
 
 class Answer:
-    """The replies to one call's prompts, in order, or the first error among them."""
+    """The replies to one call's prompts, in order, or the first error among them.
 
-    __slots__ = ("_num_missing", "_replies", "future")
+    After an error or a cancellation, the other prompts may still be at a server, which charges for
+    them. So `on_settled` waits for every one.
+    """
 
-    def __init__(self, num_prompts: int) -> None:
+    __slots__ = ("_num_missing", "_on_settled", "_replies", "future")
+
+    def __init__(self, num_prompts: int, on_settled: Callable[[], None] | None) -> None:
         self.future: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
         self._replies: list[Any] = [None] * num_prompts
         self._num_missing = num_prompts
+        self._on_settled = on_settled
         if not num_prompts:
-            self.future.set_result([])
+            self._settle()
 
     def fill(self, place: int, outcome: object) -> None:
-        if self.future.done():
-            return
-        if isinstance(outcome, Exception):
+        if isinstance(outcome, Exception) and not self.future.done():
             self.future.set_exception(outcome)
-            return
         self._replies[place] = outcome
         self._num_missing -= 1
         if not self._num_missing:
+            self._settle()
+
+    def _settle(self) -> None:
+        if not self.future.done():
             self.future.set_result(self._replies)
+        if self._on_settled:
+            self._on_settled()
 
 
 @dataclass(eq=False, slots=True)
