@@ -22,10 +22,10 @@ class Template:
 
     def fill_around(self, gap: str | None, values: Mapping[str, str]) -> list[str]:
         """The filled texts before, between and after the places of the field `gap`."""
-        texts = [self._pieces[0]]
+        texts = [[self._pieces[0]]]
         for field, text in zip(self._pieces[1::2], self._pieces[2::2], strict=True):
             if field == gap:
-                texts.append(text)
+                texts.append([text])
             else:
-                texts[-1] += values.get(field, f"{{{field}}}") + text
-        return texts
+                texts[-1] += values.get(field, f"{{{field}}}"), text
+        return list(map("".join, texts))

@@ -11,7 +11,8 @@ from loomwork.orchestrator.templates import Template
 _HEADING = re.compile(r"^[^\S\n]*=+\[(.*)\]=+.*$", re.MULTILINE)
 _PRINCIPLE = re.compile(r"\[\s*principle\s*:.*", re.IGNORECASE)
 # MiniHF fills a body with str.format. Its doubled braces become fields that hold one brace.
-_BRACES = re.compile(r"(\{\{)|(\}\})|\{\w+\}")
+_BRACES = re.compile(r"\{\{|\}\}|\{(?:\w+|[()])\}")
+_BRACE_FIELDS = {"{{": "{(}", "}}": "{)}", "{(}": "{(}({)}", "{)}": "{(}){)}"}
 _BRACE_VALUES = {"(": "{", ")": "}"}
 _DEFAULTS = {"principle": "", "weight": "1", "answer": "yes", "required": "no", "min": "0"}
 _WORDS = {"yes": True, "no": False}
@@ -42,12 +43,15 @@ def parse_rubric(text: str) -> list[Criterion]:
     criteria: dict[str, Criterion] = {}
     for number, (heading, body) in enumerate(sections, 1):
         name, weight, wants_yes, least = _parse_heading(heading)
-        template = Template(_BRACES.sub(lambda m: "{(}" if m[1] else "{)}" if m[2] else m[0], body))
+        template = Template(_BRACES.sub(lambda found: _BRACE_FIELDS.get(found[0], found[0]), body))
         if "response" not in template.names:
             raise ValueError(f"the rubric's principle {name!r} needs {{response}}")
-        name += f" (principle {number})" if name in criteria else ""
+        while name in criteria:
+            name += f" (principle {number})"
         values = {"preamble": preamble, "parent_q": "", **_BRACE_VALUES}
         criteria[name] = Criterion(name, template, values, weight, wants_yes, least)
+    if sum(criterion.weight for criterion in criteria.values()) == math.inf:
+        raise ValueError("the rubric's weights are too large to add up")
     return list(criteria.values())
 
 
