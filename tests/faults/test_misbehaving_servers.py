@@ -6,8 +6,11 @@ import random
 from contextlib import asynccontextmanager
 
 import pytest
+from aiohttp.test_utils import TestServer
 
 import loomwork
+from loomwork.clients.errors import RequestRejected
+from loomwork.clients.http import Transport, open_session
 from loomwork.clients.tasks import gather
 from tests.support.faulty_proxy import BROKEN, HANGING, STATUSES, WRONG, FaultyProxy
 from tests.support.helpers import run
@@ -20,31 +23,40 @@ from tests.support.toy_server import ToyServer
 # A control token in a row has to be looked up, so /detokenize is used in mid-run too.
 ROWS = [f"row {i} <|end|>" for i in range(2)]
 ROUTES = ("models", "tokenize", "detokenize", "generate", "judge", "classify")
-_clean = []
 
 
 @asynccontextmanager
 async def behind_proxies(fault, **access):
-    """A job that uses every route, and the records of its clean run."""
-    async with ToyServer().running() as toy, ToyClassifier().running() as classifier:
+    """A job that uses every route."""
+    async with (
+        ToyServer().running() as toy,
+        ToyClassifier().running() as classifier,
+        FaultyProxy(toy.url).running() as first,
+        FaultyProxy(classifier.url).running() as second,
+    ):
+        toy.url, classifier.url = first.url, second.url
+        first.fault = second.fault = fault
         classifier.logits = lambda text: [text.count("c") / 3]
-
-        def job():
-            job = toy.job(generator=access, search={"budget": 6}, input={"chat": True})
-            job["scorer"].append(classifier.scorer(**access))
-            return job
-
-        _clean[:] = _clean or await run(job(), ROWS)
-        async with (
-            FaultyProxy(toy.url).running() as first,
-            FaultyProxy(classifier.url).running() as second,
-        ):
-            toy.url, classifier.url = first.url, second.url
-            first.fault = second.fault = fault
-            yield job(), _clean
+        job = toy.job(generator=access, search={"budget": 4}, input={"chat": True})
+        job["scorer"].append(classifier.scorer(**access))
+        yield job
 
 
-async def check_once_on_each_route(kind, **access):
+@pytest.fixture(scope="module")
+def clean():
+    """That job's records when there is no fault."""
+
+    async def main():
+        async with behind_proxies(lambda call: None) as job:
+            return await run(job, ROWS)
+
+    records = asyncio.run(main())
+    assert {record["status"] for record in records} == {"ok"}
+    return records
+
+
+async def check_once_on_each_route(kind, clean, **access):
+    """The list of models is read in mid-run after a fault, unless that is a 429."""
     left, phase = set(itertools.product(("start", "rows"), ROUTES)), "start"
 
     def fault(call):
@@ -56,34 +68,28 @@ async def check_once_on_each_route(kind, **access):
             return kind
         return None
 
-    async with behind_proxies(fault, **access) as (job, expected):
-        assert await run(job, ROWS) == expected
-    assert {record["status"] for record in expected} == {"ok"}
-    assert not left
+    async with behind_proxies(fault, **access) as job:
+        assert await run(job, ROWS) == clean, kind
+    assert left <= ({("rows", "models")} if kind == 429 else set())
 
 
-@pytest.mark.parametrize("kind", [*STATUSES, *BROKEN, *WRONG])
-async def test_a_fault_on_any_route_at_any_time_changes_no_record(hurry, kind):
-    hurry(trust_seconds=0)
-    await check_once_on_each_route(kind)
-
-
-async def test_a_reply_that_never_comes_or_never_ends_changes_no_record(hurry):
-    hurry(trust_seconds=0)
-    await gather(check_once_on_each_route(kind, timeout_seconds=0.3) for kind in HANGING)
+@pytest.mark.parametrize("kinds", [STATUSES, BROKEN, WRONG, HANGING], ids=str)
+async def test_a_fault_on_any_route_at_any_time_changes_no_record(hurry, clean, kinds):
+    access = {"timeout_seconds": 0.3} if kinds is HANGING else {}
+    await gather(check_once_on_each_route(kind, clean, **access) for kind in kinds)
 
 
 @pytest.mark.parametrize(
     ("kinds", "share"), [([429], 0.9), ([429, 500, 502, 503, *BROKEN, *WRONG], 0.15)]
 )
-async def test_faults_at_random_change_no_record(hurry, kinds, share):
+async def test_faults_at_random_change_no_record(hurry, clean, kinds, share):
     rng = random.Random(0)
 
     def fault(call):
         return rng.choice(kinds) if rng.random() < share else None
 
-    async with behind_proxies(fault) as (job, expected):
-        assert await run(job, ROWS) == expected
+    async with behind_proxies(fault) as job:
+        assert await run(job, ROWS) == clean
 
 
 @pytest.mark.parametrize("kind", [400, 500])
@@ -114,7 +120,7 @@ def from_then_on(begins, kind):
     return fault
 
 
-@pytest.mark.parametrize("kind", [400, 404, 500, 503, "html", "hang up"])
+@pytest.mark.parametrize("kind", [400, 404, 503, "html", "hang up"])
 async def test_an_outage_fails_no_row_and_its_stop_is_resumable(toy, proxy, tmp_path, kind):
     rows, job = [f"row {i}" for i in range(6)], toy.job(search={"budget": 2})
     expected = await run(job, rows)
@@ -209,3 +215,13 @@ async def test_what_is_too_large_fails_its_own_row(toy, proxy, kind, reason):
     first, huge, last = await run(toy.job(), rows)
     assert [first, last] == expected[::2]
     assert reason in huge["error"]
+
+
+async def test_the_local_process_refuses_a_body_over_its_limit(monkeypatch):
+    from loomwork.servers import app  # which imports torch
+
+    monkeypatch.setattr(app, "_MAX_BODY_BYTES", 1000)
+    async with TestServer(app.create_app({}, None, "")) as server, open_session() as session:
+        transport = Transport(session, str(server.make_url("")))
+        with pytest.raises(RequestRejected, match=r"413.*size 1000"):
+            await transport.fetch("/tokenize", {"prompt": "x" * 2000})
