@@ -23,7 +23,7 @@ from loomwork.orchestrator.runner import run_job
 from loomwork.orchestrator.store import reader
 from loomwork.orchestrator.store.reader import read_status, read_traces, read_tree
 from loomwork.orchestrator.tree import Node, Step
-from loomwork.servers.launcher import provider_for
+from loomwork.servers.launcher import Launcher
 from loomwork.typed import Event, Record, Result
 
 __all__ = [
@@ -145,7 +145,7 @@ async def execute(
             from loomwork.servers.run_metrics import serving_metrics  # slow to import
 
             await stack.enter_async_context(serving_metrics(job.metrics, progress))
-        await run_job(job, input, folder, provider_for(job), progress, on_event)
+        await run_job(job, input, folder, Launcher(job), progress, on_event)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The `loomwork` command. Each command imports what it needs, so that `--help` is quick."""
 
-import importlib.util
 import json
 import logging
 import os
@@ -14,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 from loomwork.clients.errors import JobError, RunStopped
+from loomwork.clients.extras import require_extra
 from loomwork.clients.text import counted, printable
 from loomwork.orchestrator.exports.options import (
     FINISHES,
@@ -42,6 +42,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they print local variables, and so keys
     rich_markup_mode=None,
 )
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(version("loomwork"))
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -201,11 +218,7 @@ def train_router(
     as_json: JsonOption = False,
 ) -> None:
     """Train a pair's SVM router on the traces of runs, and report how it does on held-out rows."""
-    if importlib.util.find_spec("sklearn") is None:
-        raise JobError(
-            "train-router needs scikit-learn: install Loomwork with its `models` or `router` extra "
-            '(pip install ".[router]" in a clone)'
-        )
+    require_extra("router", "train-router", "sklearn")
     from loomwork.orchestrator.exports.files import replacing
     from loomwork.orchestrator.svm_training import train_svm
     from loomwork.terminal.router import describe

@@ -11,6 +11,8 @@ from loomwork.orchestrator.progress import Progress
 from loomwork.orchestrator.shards import Shard
 from loomwork.orchestrator.store.writer import RunStore
 
+_MAX_HELD = 10_000
+
 
 class Backlog:
     """Searches go by index. A row's repeats are neighbours, in one shard."""
@@ -29,6 +31,14 @@ class Backlog:
         if input.num_rows is not None:
             progress.total_rows = settings.num_searches(input.num_rows)
 
+    @property
+    def total(self) -> int | None:
+        """For the folder. A lower limit than before leaves the other rows still to do."""
+        own = self._progress.total_rows
+        if self._input.limit is None or self._store.total_rows is None:
+            return own
+        return own and max(own, self._store.total_rows)
+
     async def searches(self) -> AsyncGenerator[tuple[int, Any]]:
         if not self._input.can_reread:
             async for search in self._compared_as_they_come():
@@ -38,9 +48,8 @@ class Backlog:
             await self._compare_first()
         async with aclosing(self._input.read_only(self._is_wanted)) as rows:
             async for number, row in rows:
-                for index in self._indexes(number):
-                    if not self._finished.has(index):
-                        yield index, row
+                for search in self._searches_of(number, row):
+                    yield search
 
     async def count(self) -> None:
         """Of a long input, whose check goes on while its first rows are searched."""
@@ -63,23 +72,29 @@ class Backlog:
             self.stamp = None
 
     async def _compared_as_they_come(self) -> AsyncGenerator[tuple[int, Any]]:
-        count = 0
+        """Searches are held back until the finished rows after them have been compared too."""
+        count, held = 0, list[tuple[int, Any]]()
         async for row in self._input.read():
             if self._shard.has(count):
                 self._finished.check_row(count, self._repeat, row)
-                for index in self._indexes(count):
-                    if not self._finished.has(index):
-                        yield index, row
+                held += self._searches_of(count, row)
             count += 1
+            if count * self._repeat >= self._finished.end or len(held) > _MAX_HELD:
+                ready, held = held, []
+                for search in ready:
+                    yield search
         self._check_end(count)
         self._set_total(count)
+        for search in held:
+            yield search
 
     def _is_wanted(self, number: int) -> bool:
         is_done = self._finished.has_all(number * self._repeat, self._repeat)
         return not is_done and self._shard.has(number)
 
-    def _indexes(self, number: int) -> range:
-        return range(number * self._repeat, (number + 1) * self._repeat)
+    def _searches_of(self, number: int, row: Any) -> list[tuple[int, Any]]:
+        indexes = range(number * self._repeat, (number + 1) * self._repeat)
+        return [(index, row) for index in indexes if not self._finished.has(index)]
 
     def _check_end(self, num_rows: int) -> None:
         if num_rows != self._input.limit:
@@ -87,4 +102,4 @@ class Backlog:
 
     def _set_total(self, num_rows: int) -> None:
         self._progress.total_rows = self._settings.num_searches(num_rows)
-        self._store.write_meta("total_rows", self._progress.total_rows)
+        self._store.write_meta("total_rows", self.total)

@@ -57,12 +57,14 @@ async def run_job(
         if (first := await anext(pending, None)) is None:
             await backlog.count()
             backlog.check_all_done()
-            if not store.job:  # a shard of a short input
-                await store.begin(job, progress.total_rows, backlog.stamp)
+            # A shard may have no rows, and failed ones may have been taken out of the input.
+            if not store.job or input.limit is None:
+                await store.begin(store.job or job, backlog.total, backlog.stamp)
             return
-        check_limits(job.limits, store.spent, any(role.is_priced for role in job.roles.values()))
         if store.job:
+            store.write_meta("total_rows", backlog.total)  # so that it is not done, come what may
             log.info("resuming", rows_done=progress.statuses.total())
+        check_limits(job.limits, store.spent, any(role.is_priced for role in job.roles.values()))
         job, strategy = choose_strategy(job)
         async with open_models(job, provider, folder / layout.MODEL_LOG) as models:
             spending = progress.spending = Spending(job.limits, models.roles, store.spent)
@@ -73,7 +75,7 @@ async def run_job(
                 searcher = await prepare(job, strategy, models, scheduler, progress, on_event)
                 if store.job:
                     resume.continued(searcher.job, store.job)  # the servers may have changed
-                await store.begin(searcher.job, progress.total_rows, backlog.stamp)
+                await store.begin(searcher.job, backlog.total, backlog.stamp)
                 progress.started = time.monotonic()
                 pulse = Pulse(progress, searcher.live, partial(store.write_meta, "pulse"))
                 async with background(pulse.run()), task_group() as tasks:

@@ -48,9 +48,10 @@ class Searcher:
         if self.job.input.repeat > 1:
             record.source_row, record.repeat = divmod(index, self.job.input.repeat)
         try:
-            if (size := len(json.encode(row))) > MAX_ROW_BYTES:
+            if (size := len(encoded := json.encode(row))) > MAX_ROW_BYTES:
                 record.input = None
                 raise RowError(f"the row has {size:,} bytes, and the limit is {MAX_ROW_BYTES:,}")
+            row = json.decode(encoded)  # a user's code may change it, and the record's must stay
             context = self.live[index] = Context(
                 seed=self.job.seed,
                 index=index,

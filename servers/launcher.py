@@ -1,14 +1,13 @@
 """Starts what a run orders, here or on Ray, and chooses the default model."""
 
 import asyncio
-import importlib.util
 import shutil
 from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
-from loomwork.clients.errors import JobError
+from loomwork.clients.extras import require_extra
 from loomwork.clients.log import log
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.provider import Order, Started
@@ -93,11 +92,8 @@ class Launcher:
         self, slots: Sequence[Slot], log_file: Path, stack: AsyncExitStack
     ) -> Site:
         cluster = self._job.cluster
-        if cluster.ray and importlib.util.find_spec("ray") is None:
-            raise JobError(
-                "--ray needs Ray: install Loomwork with its `ray` extra "
-                '(pip install ".[ray]" in a clone)'
-            )
+        if cluster.ray:
+            require_extra("ray", "--ray", "ray")
         if cluster.ray and slots:
             from loomwork.servers.cluster.site import open_cluster
 
@@ -106,7 +102,3 @@ class Launcher:
         if cluster.ray:
             log.warning("Ray is not used: this job starts no model and has no Python scorer")
         return ThisMachine(await deal_gpus(slots))
-
-
-def provider_for(job: Job) -> Launcher:
-    return Launcher(job)

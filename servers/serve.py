@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import gc
-import importlib.util
 import ipaddress
 import os
 import signal
@@ -17,18 +16,18 @@ import uvloop
 from aiohttp import web
 
 from loomwork.clients.errors import JobError
+from loomwork.clients.extras import require_extra
 from loomwork.clients.log import log
 from loomwork.orchestrator.hosting import Hosting
 from loomwork.orchestrator.settings.models import API_KEY_VARIABLE
 
 
 def require_local_extra() -> None:
-    for package in ("torch", "transformers", "llguidance"):
-        if importlib.util.find_spec(package) is None:
-            raise JobError(
-                f"running a model locally needs {package}: install Loomwork with its `local` "
-                'extra (pip install ".[local]" in a clone), or name a server with --server'
-            )
+    packages, otherwise = (
+        ("torch", "transformers", "llguidance"),
+        ", or name a server with --server",
+    )
+    require_extra("local", "running a model locally", *packages, otherwise=otherwise)
 
 
 def serve(

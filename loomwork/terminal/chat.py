@@ -12,7 +12,7 @@ from loomwork.clients.errors import BadReply, RequestRejected, RunStopped, Serve
 from loomwork.clients.text import printable
 from loomwork.orchestrator.conversation import Conversation, open_conversation
 from loomwork.orchestrator.job import Job
-from loomwork.servers.launcher import provider_for
+from loomwork.servers.launcher import Launcher
 
 CHAT_JOB = {"generator": {"max_tokens": 1024}, "search": {"strategy": "best_of_n"}}
 
@@ -22,7 +22,7 @@ def chat_in_terminal(job: Job, system: str | None) -> int:
 
     async def main() -> int:
         status = 0
-        async with open_conversation(job, system, provider_for(job), log_file) as conversation:
+        async with open_conversation(job, system, Launcher(job), log_file) as conversation:
             signal.signal(signal.SIGINT, signal.default_int_handler)  # so that it ends `input`
             try:
                 for line in _lines():  # this blocks the loop, which has nothing else to do

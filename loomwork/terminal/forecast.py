@@ -9,12 +9,12 @@ from loomwork.clients.text import one_line, printable
 from loomwork.orchestrator.forecast import Forecast, forecast
 from loomwork.orchestrator.inputs import open_input
 from loomwork.orchestrator.job import Job
-from loomwork.servers.launcher import provider_for
+from loomwork.servers.launcher import Launcher
 
 
 async def dry_run(job: Job, rows: str, limit: int | None) -> Forecast:
     async with open_input(rows, job, limit) as input:
-        return await forecast(job, input, provider_for(job))
+        return await forecast(job, input, Launcher(job))
 
 
 def dry_run_in_terminal(job: Job, rows: str, limit: int | None) -> None:

@@ -1,11 +1,11 @@
 """Reads Parquet files and Hugging Face datasets. Their libraries are slow to import."""
 
-import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from loomwork.clients.errors import JobError
+from loomwork.clients.extras import require_extra
 from loomwork.orchestrator.job import InputSettings
 
 HUB_PREFIX = "hf:"
@@ -33,11 +33,7 @@ def is_saved_dataset(folder: Path) -> bool:
 
 def read_dataset(source: str | Path, settings: InputSettings) -> Iterator[dict[str, Any]]:
     """A name that `load_dataset` takes, or a folder that `save_to_disk` wrote."""
-    if importlib.util.find_spec("datasets") is None:
-        raise JobError(
-            "a Hugging Face dataset needs Loomwork's `datasets` extra "
-            '(pip install ".[datasets]" in a clone)'
-        )
+    require_extra("datasets", "a Hugging Face dataset", "datasets")
     import datasets
 
     try:

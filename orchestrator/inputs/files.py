@@ -38,15 +38,20 @@ def format_of(path: Path, settings: InputSettings) -> str | None:
     return settings.format or _FORMATS.get(suffix)
 
 
+def state_of(path: Path) -> tuple[int, int, int]:
+    facts = path.stat()
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns
+
+
 def stamp_of(path: Path, settings: InputSettings) -> str | None:
     """It is the same only while the file gives the same rows. No program can set a change time.
 
     A file that has just been changed has none, since its next change could get the same time.
     """
-    facts = path.stat()
-    if time.time() - facts.st_ctime < _SETTLING_SECONDS:
+    changed_at = path.stat().st_ctime_ns
+    if time.time() - changed_at / 1e9 < _SETTLING_SECONDS:
         return None
-    state = facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+    state = *state_of(path), changed_at
     return digest(str(state), format_of(path, settings), settings.quotes).hex()
 
 

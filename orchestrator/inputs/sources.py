@@ -13,12 +13,13 @@ from collections.abc import (
     Mapping,
     Sized,
 )
+from contextlib import suppress
 from functools import partial
 from io import IOBase
 from pathlib import Path
 from typing import Any, cast
 
-from loomwork.clients.errors import JobError
+from loomwork.clients.errors import JobError, RunStopped
 from loomwork.orchestrator.inputs import arrow, files
 from loomwork.orchestrator.inputs.columns import Columns
 from loomwork.orchestrator.inputs.feeding import ITEMS_PER_TURN, from_a_thread, in_turns
@@ -36,6 +37,7 @@ class Source:
         self.columns = Columns(job)
         self.can_reread = False
         self.stamp: str | None = None
+        self._file: Path | None = None
         self._is_json = False  # whether the reader's rows are JSON data already
         self._limit = limit
         self._open: Callable[[], Iterable[Any] | AsyncIterable[Any]]
@@ -58,9 +60,16 @@ class Source:
         rows = cast(Iterable[Any], self._open())
         for index, row in enumerate(itertools.islice(rows, self._limit)):
             if is_wanted(index):
+                self.check_unchanged()
                 yield index, self._settle(index, row)
             elif not index % ITEMS_PER_TURN:
                 await asyncio.sleep(0)
+
+    def check_unchanged(self) -> None:
+        """A file that is being written gives parts of two inputs. One that is gone stays open."""
+        with suppress(FileNotFoundError):
+            if self._file and files.state_of(self._file) != self._file_state:
+                raise RunStopped(f"{self.name} has changed during the run, and must be read anew")
 
     async def _read_async(self, rows: AsyncIterable[Any]) -> AsyncGenerator[Any]:
         index = 0
@@ -94,6 +103,7 @@ class Source:
             raise JobError(f"the input {name} does not exist")
         self.can_reread = path != files.STDIN and (path.is_file() or path.is_dir())
         if self.can_reread and not path.is_dir():
+            self._file, self._file_state = path.absolute(), files.state_of(path)
             self.stamp = files.stamp_of(path, job.input)
         if path.is_dir():
             if (path / layout.DATABASE).exists():

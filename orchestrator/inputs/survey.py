@@ -42,6 +42,7 @@ class Input:
         async with aclosing(self._source.read()) as rows:
             async for _ in rows:
                 count += 1
+        self._source.check_unchanged()
         return count
 
 

@@ -1,10 +1,10 @@
 """Scores a response 1 if its final answer is the row's gold one, and 0 if not."""
 
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-from loomwork.clients.errors import JobError, RowError
+from loomwork.clients.errors import RowError
+from loomwork.clients.extras import require_extra
 from loomwork.clients.requests import Prompt
 from loomwork.clients.tasks import gather
 from loomwork.orchestrator.prompts import column_texts
@@ -18,11 +18,7 @@ from loomwork.orchestrator.tree import Score
 
 def matching_function(settings: AnswerSettings) -> Function:
     """It runs as a user's would: Math-Verify needs a main thread, and can hang."""
-    if importlib.util.find_spec("math_verify") is None:
-        raise JobError(
-            'kind = "answer" needs Math-Verify: install Loomwork with its `math` extra '
-            '(pip install ".[math]" in a clone)'
-        )
+    require_extra("math", 'kind = "answer"', "math_verify")
     function = f"{Path(__file__).with_name('answer_match.py')}:answer"
     how = settings.model_dump(include={"timeout_seconds", "workers"})
     return read_function(PythonSettings(kind="python", function=function, **how))

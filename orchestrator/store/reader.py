@@ -35,12 +35,11 @@ def read_status(folder: str | Path) -> dict[str, Any]:
         ).fetchall()
         total_rows, job, spent = (database.read_meta(db, n) for n in ("total_rows", "job", "spent"))
     num_done = sum(statuses.values())
-    is_done = total_rows is not None and num_done >= total_rows
     nodes, generated_tokens, prompt_tokens = map(int, totals)
     records = [msgspec.json.decode(line) for (line,) in failures]
     collaboration = dict(zip(("tokens", "routed", "mismatched"), map(int, routes), strict=True))
     return {
-        "state": "running" if lock.is_running(folder) else "done" if is_done else "stopped",
+        "state": state_of(lock.is_running(folder), num_done, total_rows),
         "rows": {"total": total_rows, "done": num_done, "started": num_started}
         | {status: statuses.get(status, 0) for status in ("ok", "rejected", "failed")},
         "nodes": nodes,
@@ -50,6 +49,11 @@ def read_status(folder: str | Path) -> dict[str, Any]:
         "failures": [{"row": record["row"], "error": record["error"]} for record in records],
         "job": job,
     }
+
+
+def state_of(is_running: bool, num_done: int, total_rows: int | None) -> str:
+    is_done = total_rows is not None and num_done >= total_rows
+    return "running" if is_running else "done" if is_done else "stopped"
 
 
 def read_results(folder: str | Path) -> Iterator[dict[str, Any]]:

@@ -55,6 +55,7 @@ class RunStore:
         self._lock = lock
         self._results_path = folder / layout.RESULTS
         self._folder = folder
+        lock.check()
         reconcile(db, self._results_path)
         self._statements: list[_Statement] = []
         self._lines: list[bytes] = []
@@ -66,6 +67,7 @@ class RunStore:
         for row, place, *entry in db.execute("SELECT row, place, request_hash, reply FROM journal"):
             self._journals[row][place] = Entry(*entry)
         self.finished = Finished(db)
+        self.total_rows: int | None = database.read_meta(db, "total_rows")
         self.input_stamp = database.read_meta(db, "input_stamp")
         self.statuses = database.count_statuses(db)
         self.statuses.pop("failed", None)
@@ -77,6 +79,7 @@ class RunStore:
 
     async def begin(self, job: Job, total_rows: int | None, input_stamp: str | None) -> None:
         with _stop_on_disk_fault(self._folder):
+            self._lock.check()  # loading the models may have taken long
             drop_failed(self._db, self._results_path)
         settings = job.model_dump()
         for role in (settings["generator"], settings["prompter"] or {}, *settings["scorer"]):

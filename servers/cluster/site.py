@@ -3,7 +3,6 @@
 import asyncio
 import os
 import pickle
-import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -128,7 +127,7 @@ class Cluster:
 
 
 def _own_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0))
 
 
 async def _describe_room() -> str:

@@ -1,6 +1,5 @@
 """The command and environment of each kind of server."""
 
-import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -16,15 +15,14 @@ from loomwork.servers.fleet.server import LOOPBACK, ServerProgram
 from loomwork.servers.fleet.site import Slot, Team
 
 _VLLM_GRACE_SECONDS = 10  # in which it frees its shared memory
-_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _VLLM_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     # A replica is on one machine, so its own processes meet on loopback too.
     "VLLM_HOST_IP": LOOPBACK,
-    "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "PYTHONUNBUFFERED": "1",
     # Replicas given the same one would compete for the ports from there on.
     "VLLM_PORT": None,

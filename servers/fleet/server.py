@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -43,10 +42,7 @@ def reserved_port() -> Iterator[int]:
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((LOOPBACK, 0))
-        port = holder.getsockname()[1]
-        if sys.platform != "linux":  # elsewhere, holding it would keep the server out too
-            holder.close()
-        yield port
+        yield holder.getsockname()[1]
 
 
 class Server(Process):

@@ -11,7 +11,7 @@ import msgspec
 
 from loomwork.clients.errors import JobError
 from loomwork.orchestrator.store import database, lock
-from loomwork.orchestrator.store.reader import read_tree
+from loomwork.orchestrator.store.reader import read_tree, state_of
 from loomwork.servers.viewer.texts import Line, decode_line, excerpt, input_text
 
 UNREADABLE = (JobError, OSError, sqlite3.Error, zlib.error, msgspec.DecodeError)
@@ -65,10 +65,9 @@ def read_progress(folder: Path) -> dict[str, Any]:
         live = pulse.pop("live") if pulse else []
         live = [each for each in live if is_running and not _line(db, each["row"])]
     costs = [model["cost"] for model in (spent or {}).values() if model["cost"] is not None]
-    is_done = total is not None and num_done >= total
     return {
         "name": folder.resolve().name,
-        "state": "running" if is_running else "done" if is_done else "stopped",
+        "state": state_of(is_running, num_done, total),
         "done": num_done,
         "total": total,
         "cost": sum(costs) if costs else None,

@@ -72,6 +72,20 @@ async def test_a_run_that_was_taken_for_dead_writes_nothing_more(toy, tmp_path, 
     assert "theirs" in (tmp_path / "run.lock").read_text()
 
 
+async def test_nor_does_one_that_was_taken_for_dead_while_it_started(toy, tmp_path, monkeypatch):
+    await run(toy.job(), ["", "P"], tmp_path)
+    monkeypatch.setattr(lock, "_BEAT_SECONDS", 60)
+    before = (tmp_path / "results.jsonl").read_bytes()
+
+    async def take_over(request, body):
+        leave_note(tmp_path)
+
+    toy.fault = take_over
+    with pytest.raises(loomwork.RunStopped, match="has taken over"):
+        await run(toy.job(), ["", "P"], tmp_path)
+    assert (tmp_path / "results.jsonl").read_bytes() == before
+
+
 async def test_a_paused_run_on_this_machine_keeps_its_folder(toy, tmp_path):
     await run(toy.job(), ROWS[:1], tmp_path)
     with (tmp_path / "run.lock").open() as file:

@@ -164,11 +164,12 @@ async def test_a_server_that_comes_back_with_other_weights_is_refused(
         await run(toy.job(), ROWS, tmp_path)
 
 
-async def test_a_changed_input_adds_nothing_before_it_is_refused(toy, tmp_path):
+@pytest.mark.parametrize("kind", [list, iter])
+async def test_a_changed_input_adds_nothing_before_it_is_refused(toy, tmp_path, kind):
     await run(toy.job(), [*[""] * 200, "last"], tmp_path)
     before, toy.requests = (tmp_path / "results.jsonl").read_bytes(), []
     with pytest.raises(loomwork.JobError, match="row 200 differs"):
-        await run(toy.job(), [*["mended"] * 200, "other"], tmp_path)
+        await asyncio.to_thread(loomwork.run, toy.job(), kind(["new"] * 201), tmp_path)
     assert ((tmp_path / "results.jsonl").read_bytes(), toy.requests) == (before, [])
 
 
@@ -189,6 +190,46 @@ async def test_only_a_file_that_is_untouched_is_not_compared_again(toy, tmp_path
     await resume(2)  # which says nothing of the rest
     with pytest.raises(loomwork.JobError, match="row 2 differs"):
         await resume(4)
+
+
+async def test_a_file_that_is_written_during_the_run_stops_it_until_a_resume(toy, tmp_path):
+    path, out = write_rows(tmp_path / "in.jsonl", ["old"] * 100), tmp_path / "out"
+
+    async def rewrite(request, body):
+        toy.fault = None
+        write_rows(path, ["old"] * 100 + ["new"])
+
+    toy.fault = rewrite
+    with pytest.raises(loomwork.RunStopped, match="has changed during the run"):
+        await asyncio.to_thread(loomwork.run, toy.job(), path, out)
+    assert loomwork.read_status(out)["state"] == "stopped"
+    assert len(await asyncio.to_thread(loomwork.run, toy.job(), path, out)) == 101
+
+
+async def test_a_function_that_changes_its_row_leaves_the_run_resumable(toy, tmp_path):
+    def meddle(prompt, response, row):
+        row["tags"].append(1)
+        return 0
+
+    job, rows = toy.job(scorer=[meddle]), [{"prompt": "P", "tags": []}]
+    [record] = await run(job, rows, tmp_path)
+    assert (record["input"], await run(job, rows, tmp_path)) == (rows[0], [record])
+
+
+async def test_a_folder_is_done_only_when_it_has_every_row(toy, tmp_path):
+    def counts():
+        status = loomwork.read_status(tmp_path)
+        return status["state"], status["rows"]["done"], status["rows"]["total"]
+
+    await run(toy.job(), ["", "a", "b", ""], tmp_path)
+    await asyncio.to_thread(loomwork.run, toy.job(), ["c", "a", "b", ""], tmp_path, limit=2)
+    assert counts() == ("stopped", 3, 4)
+    await run(toy.job(), ["c", "a", "b", ""], tmp_path)
+    await run(toy.job(), "cab", tmp_path)  # without the row that fails
+    assert (counts(), len(read_lines(tmp_path / "results.jsonl"))) == (("done", 3, 3), 3)
+    with pytest.raises(loomwork.RunStopped):
+        await run(toy.job(limits={"tokens": 1}), "cabd", tmp_path)
+    assert counts() == ("stopped", 3, 4)
 
 
 async def test_a_refused_start_does_not_bind_the_folder(toy, tmp_path):
