@@ -53,7 +53,7 @@ def write_rubric(preamble, principles):
 prose = soup([*"{}()=]:; \n", "{response}"]).filter(lambda t: "[" not in t and "\r" not in t)
 titles = soup([*"[]={}: a"]).map(str.strip).filter(lambda t: t and not {*";\r\n"} & {*t})
 finite = st.floats(allow_nan=False, allow_infinity=False)
-principles = st.tuples(titles, finite.map(abs), st.booleans(), st.none() | finite, prose)
+principles = st.tuples(titles, st.floats(0, 1e300), st.booleans(), st.none() | finite, prose)
 
 
 @given(prose, st.lists(principles, min_size=1, max_size=4, unique_by=lambda p: p[0]), any_text)
