@@ -1,6 +1,8 @@
 """One suite for the local process and for real vLLM: all that Loomwork assumes of a server."""
 
 import asyncio
+import json
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -13,7 +15,7 @@ from loomwork.clients.pool import Patience
 from loomwork.clients.report import parse_report
 from loomwork.clients.requests import Readout, Sampling
 from loomwork.clients.vllm import VllmClient
-from tests.support.helpers import MODEL, metric, run, wait_until
+from tests.support.helpers import MODEL, metric, run, serving, wait_until
 
 PARIS = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
 QUESTION = "Is Paris the capital of France? Answer Yes or No."
@@ -155,7 +157,25 @@ async def test_logprobs_match_transformers_while_both_kinds_share_a_batch(model,
     assert fmean(errors) < MEAN_ERROR
 
 
-async def test_the_context_clamps_output_and_refuses_a_long_prompt(model):
+@pytest.fixture
+def short_url(request, server_url, tmp_path):
+    """The local process takes a minute to fill the model's own context, so its config is cut."""
+    if request.node.callspec.params["server_url"] != "local":
+        yield server_url
+        return
+    from huggingface_hub import hf_hub_download
+
+    config = Path(hf_hub_download(MODEL, "config.json"))
+    for file in set(config.parent.iterdir()) - {config}:
+        (tmp_path / file.name).symlink_to(file)
+    cut = json.loads(config.read_text()) | {"max_position_embeddings": 128}
+    (tmp_path / config.name).write_text(json.dumps(cut))
+    with serving(tmp_path, "--cache-gib", "0.1") as url:
+        yield url
+
+
+async def test_the_context_clamps_output_and_refuses_a_long_prompt(session, short_url):
+    model = await connect(None, [Transport(session, short_url)], Patience(60, 0))
     size = model.context_tokens
     [[sample]] = await model.sample([(253,) * (size - 2)], greedy(9, min_tokens=2))
     assert (sample.finish, len(sample.token_ids)) == ("length", 2)

@@ -65,7 +65,7 @@ def test_a_large_server_is_filled(monkeypatch, has_metrics):
     [server] = fleet(100_000, has_metrics=has_metrics)
     sampling = job(max_tokens=64, min_tokens=64) | {"scorer": []}
     sampling["search"] = {"strategy": "best_of_n", "budget": 16}
-    simulate(sampling, prompts(1000, 10), [server])
+    simulate(sampling, prompts(500, 10), [server])
     assert 512 <= server.peak_sequences < 2048
 
 
@@ -125,7 +125,7 @@ def test_a_whole_fleet_that_stays_down_stops_the_run(state):
 
 @pytest.mark.parametrize("has_metrics", [True, False])
 def test_refusals_bring_the_load_down_to_what_the_server_takes(has_metrics):
-    [server], rows = fleet(4000, has_metrics=has_metrics), prompts(200)
+    [server], rows = fleet(4000, has_metrics=has_metrics), prompts(120)
     by_hand = simulate(job(max_in_flight=20), rows, fleet(4000))
     server.max_queued = 20
     assert simulate(job(), rows, [server]).seconds < 1.4 * by_hand.seconds

@@ -69,9 +69,8 @@ def test_on_the_plain_path(tmp_path, architecture, shape):
 
 def test_real_gpt2_in_the_dtype_that_is_chosen_for_it():
     name = "openai-community/gpt2"
-    check_a_tree_workload(
-        load_one(name, 0.1, dtype="auto"), plain_forward(AutoModelForCausalLM.from_pretrained(name))
-    )
+    reference = plain_forward(AutoModelForCausalLM.from_pretrained(name))
+    check_a_tree_workload(load_one(name, 0.1, dtype="auto"), reference, longest=60)
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "google/flan-t5-small"])

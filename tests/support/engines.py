@@ -76,15 +76,15 @@ def check_sequences(sequences, reference, tolerance=1e-3):
                 assert above[0] < pick.rank <= above[1]
 
 
-def ragged_prompts():
+def ragged_prompts(longest=190):
     rng = random.Random(0)
     shared = rng.choices(range(10, 300), k=40)
-    return [shared + rng.choices(range(10, 300), k=size) for size in (0, 3, 150)] + [[7]]
+    return [shared + rng.choices(range(10, 300), k=size) for size in (0, 3, longest - 40)] + [[7]]
 
 
-def check_a_tree_workload(engine, reference, tolerance=1e-3):
+def check_a_tree_workload(engine, reference, tolerance=1e-3, longest=190):
     """Siblings, then their children and ragged questions about them, partly from the cache."""
-    prompts = ragged_prompts()
+    prompts = ragged_prompts(longest)
     first = generate(engine, prompts, n=3)
     texts = [sequence.prompt + sequence.output for sequence in first[::4]]
     second = generate(engine, [text + [9] * size for text in texts for size in (0, 4)] + prompts)

@@ -1,6 +1,7 @@
 """Runs a whole job, with its journal, against simulated servers in virtual time."""
 
 import asyncio
+import os
 import random
 import tempfile
 from contextlib import asynccontextmanager
@@ -19,6 +20,8 @@ from loomwork.orchestrator.progress import Progress
 from tests.support.simulation.clock import VirtualLoop
 
 _MAX_SECONDS = 100_000
+# In virtual time, nothing goes on while a commit waits for a disk.
+_IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
 
 def url_of(number):
@@ -65,7 +68,7 @@ def simulate(job, prompts, servers, script=None):
     job = job if isinstance(job, loomwork.Job) else loomwork.load_job(job)
     random.seed(0)  # for the delays between retries
     with (
-        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory(dir=_IN_MEMORY) as folder,
         mock.patch("loomwork.orchestrator.models.open_session", return_value=_session(servers)),
         asyncio.Runner(loop_factory=VirtualLoop) as runner,
     ):
