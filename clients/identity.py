@@ -61,7 +61,7 @@ class Identity:
             change = f"{url} now has a context of {new.max_model_len}, not {old.max_model_len}"
         else:
             return
-        raise Swapped(f"a server has changed its model: {change}")
+        raise Swapped(f"a server has changed its model: {change}. Restore it as it was")
 
     async def check_reply(self, name: object) -> None:
         """Some servers answer to any name. A new one may be an alias, so the listing decides."""
