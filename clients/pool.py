@@ -61,6 +61,7 @@ class Pin:
     replica: int
     num_timeouts: int = 0  # each doubles the next: an honest but long request must get through
     has_recourse: bool = False  # the caller could split the request, or take it elsewhere
+    num_blames: int = 0  # the strikes that can fail it, which a refusal in between must not undo
 
 
 class Displaced(Exception):
@@ -97,8 +98,8 @@ class ReplicaPool[C: Client]:
         """
         if pin:
             self.canary = canary
-        record, num_faults, strikes = pin or Pin(0), 0, 0
-        num_blames = 0  # the strikes that can fail it, as a lost connection cannot
+        record, num_faults = pin or Pin(0), 0
+        strikes = record.num_blames
         seconds = self.patience.timeout_seconds
         seconds = min(seconds, self.patience.brief_seconds) if is_brief else seconds
         while True:
@@ -128,13 +129,13 @@ class ReplicaPool[C: Client]:
             except LoomworkError as error:
                 fault = str(error)
                 is_well = await self._is_only_this_one(replica, send, canary, error)
-                strikes, num_blames = strikes + is_well, num_blames + is_well
-                if is_well and num_blames >= self._max_blames(error):
+                strikes, record.num_blames = strikes + is_well, record.num_blames + is_well
+                if is_well and record.num_blames >= self._max_blames(error):
                     raise RequestRejected(fault) from error
-                if is_well and isinstance(error, RequestRejected) and num_blames == 1:
+                if is_well and isinstance(error, RequestRejected) and record.num_blames == 1:
                     continue
             else:
-                if num_blames:
+                if record.num_blames:
                     self._erratic_until = now() + _ERRATIC_SECONDS
                 return reply
             if record.has_recourse and strikes >= _STRIKES_TO_DISPLACE:

@@ -28,17 +28,11 @@ async def read_likelihoods(
     client: VllmClient, prompts: Sequence[Prompt], query: Likelihood
 ) -> list[Reading]:
     """Each reading has one value, which is 0 for a prompt that ends before the start."""
-    listed: list[Any] = list(prompts)  # tuples of ids encode as arrays
-    body = wire.CompletionRequest(
-        listed, model=client.model, max_tokens=1, temperature=0.0, prompt_logprobs=0
+    fields: dict[str, Any] = {"max_tokens": 1, "temperature": 0.0, "prompt_logprobs": 0}
+    choices = await client.complete(
+        Completion[_Scored], prompts, n=1, logprobs=None, return_token_ids=False, **fields
     )
-    reply = await client.transport.call("/v1/completions", body, Completion[_Scored])
-    if reply.usage:
-        client.usage.prompt_tokens += reply.usage.prompt_tokens
-        client.usage.generated_tokens += reply.usage.completion_tokens
-    choices, url = sorted(reply.choices, key=lambda choice: choice.index), client.transport.url
-    if [choice.index for choice in choices] != list(range(len(prompts))):
-        raise BadReply(f"{url} sent {len(choices)} choices where {len(prompts)} were asked for")
+    url = client.transport.url
     return [
         _to_reading(url, prompt, choice.prompt_logprobs, max(1, query.start))
         for prompt, choice in zip(prompts, choices, strict=True)

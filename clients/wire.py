@@ -16,6 +16,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_NEXT_LOGPROBS = 2500  # the local process's own limit, for a completion of one token
 MAX_TRACED_TOKENS = 1000
 MAX_PROMPTS = 1024
+MAX_BODY_BYTES = 256 * 2**20
 MAX_CHOICES = 16384
 MAX_FACTOR = 100  # on logits, by temperature or penalty: far from overflowing float32
 # Stands for a log-probability of minus infinity, and for entries that vLLM has corrupted.

@@ -49,7 +49,7 @@ def parse_override(text: str) -> tuple[str, Any]:
         raise JobError(f"--set takes KEY=VALUE, not {text!r}")
     try:
         return key.strip(), tomllib.loads(f"value = {value}")["value"]
-    except tomllib.TOMLDecodeError:
+    except ValueError:  # which a number of thousands of digits raises too
         return key.strip(), value
 
 

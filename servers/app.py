@@ -21,8 +21,6 @@ from loomwork.servers.metrics import EngineCollector
 from loomwork.servers.routes import chat, classify, completions, pooling, tokens
 from loomwork.servers.routes.generation import Generation
 
-_MAX_BODY_BYTES = 256 * 2**20
-
 
 class _NamesModel(Protocol):
     model: str | None
@@ -31,7 +29,7 @@ class _NamesModel(Protocol):
 def create_app(engines: Mapping[str, Engine], loop: EngineLoop, api_key: str) -> web.Application:
     routes = _Routes(engines, loop)
     middlewares = [_errors_as_json, _requiring(api_key)] if api_key else [_errors_as_json]
-    app = web.Application(middlewares=middlewares, client_max_size=_MAX_BODY_BYTES)
+    app = web.Application(middlewares=middlewares, client_max_size=wire.MAX_BODY_BYTES)
     posts: dict[str, Handler] = {
         "/v1/completions": partial(routes.generate, wire.CompletionRequest, completions.begin),
         "/v1/chat/completions": partial(routes.generate, ChatRequest, chat.begin),

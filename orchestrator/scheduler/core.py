@@ -125,12 +125,15 @@ class Scheduler:
         seat, half = members[0][0], len(members) // 2
         num_timeouts = max([request.num_timeouts for _, request in members])
         pin = Pin(lane.index, num_timeouts, bool(half) or fleet.can_move(seat, lane))
+        pin.num_blames = 0 if half else members[0][1].num_blames
         replies: Sequence[object] = ()
         try:
             replies = await _call(fleet.model, batch, pin)
         except (RequestRejected, Unwelcome, Displaced) as error:
             for _, request in members:
                 request.num_timeouts = pin.num_timeouts
+            if not half:
+                members[0][1].num_blames = pin.num_blames if isinstance(error, Displaced) else 0
             if half and not isinstance(error, Displaced):  # one member's fault fails a whole list
                 halves = members[:half], members[half:]
                 await gather(self._send(fleet, Batch(lane, each)) for each in halves)

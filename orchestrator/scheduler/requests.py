@@ -54,6 +54,7 @@ class Request:
     key: bytes | None  # sampled requests are never merged, and have none
     waiters: list[tuple[Answer, int]]
     num_timeouts: int = 0
+    num_blames: int = 0  # of it alone, since it last moved off a replica
 
     @property
     def is_wanted(self) -> bool:

@@ -1,6 +1,7 @@
 """One thing that a judge is asked, whether a job lists it or a rubric holds it."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -30,3 +31,8 @@ class Criterion:
         else:
             values = {"question": f"{statement}\n\n{self.values['question']}"}
         return replace(self, name=f"{statement} {self.name}", values={**self.values, **values})
+
+
+def check_weights(criteria: Iterable[Criterion]) -> None:
+    if math.isinf(sum(criterion.weight for criterion in criteria)):
+        raise ValueError("the weights are too large to add up")

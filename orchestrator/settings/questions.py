@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from loomwork.clients.abilities import Judging
-from loomwork.orchestrator.settings.criterion import Criterion
+from loomwork.orchestrator.settings.criterion import Criterion, check_weights
 from loomwork.orchestrator.settings.framing import FramingSettings
 from loomwork.orchestrator.settings.gate import GateSettings
 from loomwork.orchestrator.settings.role import ModelScorerSettings
@@ -109,6 +109,7 @@ class JudgeSettings(ModelScorerSettings, FramingSettings):
             raise ValueError("a question is there twice")
         if not any(criterion.weight for criterion in criteria):
             raise ValueError("every question has a weight of 0")
+        check_weights(criteria)
         return self
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from loomwork.orchestrator.settings.criterion import Criterion
+from loomwork.orchestrator.settings.criterion import Criterion, check_weights
 from loomwork.orchestrator.templates import Template
 
 _HEADING = re.compile(r"^[^\S\n]*=+\[(.*)\]=+.*$", re.MULTILINE)
@@ -50,8 +50,7 @@ def parse_rubric(text: str) -> list[Criterion]:
             name += f" (principle {number})"
         values = {"preamble": preamble, "parent_q": "", **_BRACE_VALUES}
         criteria[name] = Criterion(name, template, values, weight, wants_yes, least)
-    if sum(criterion.weight for criterion in criteria.values()) == math.inf:
-        raise ValueError("the rubric's weights are too large to add up")
+    check_weights(criteria.values())
     return list(criteria.values())
 
 

@@ -5,11 +5,10 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from loomwork.clients.wire import MAX_BODY_BYTES
 from loomwork.servers.fleet.process import Ended
 from loomwork.servers.fleet.server import LOOPBACK, Server
 from loomwork.servers.fleet.site import Door
-
-_MAX_BODY_BYTES = 256 * 2**20
 
 
 @asynccontextmanager
@@ -32,7 +31,7 @@ async def open_relay() -> AsyncIterator[Door]:
             raise web.HTTPBadGateway(text=f"the server {end}") from None
         return web.Response(status=reply.status, body=reply.body, content_type=reply.content_type)
 
-    app = web.Application(client_max_size=_MAX_BODY_BYTES)
+    app = web.Application(client_max_size=MAX_BODY_BYTES)
     app.router.add_route("*", "/{path:.*}", relay)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()

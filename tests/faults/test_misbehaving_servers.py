@@ -220,7 +220,7 @@ async def test_what_is_too_large_fails_its_own_row(toy, proxy, kind, reason):
 async def test_the_local_process_refuses_a_body_over_its_limit(monkeypatch):
     from loomwork.servers import app  # which imports torch
 
-    monkeypatch.setattr(app, "_MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(app.wire, "MAX_BODY_BYTES", 1000)
     async with TestServer(app.create_app({}, None, "")) as server, open_session() as session:
         transport = Transport(session, str(server.make_url("")))
         with pytest.raises(RequestRejected, match=r"413.*size 1000"):

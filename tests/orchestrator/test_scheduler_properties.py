@@ -101,3 +101,17 @@ def test_every_request_ends_once_and_all_that_it_held_is_given_back(seed, cap):
     spent = {"tokens": sum(each.prompt_tokens + each.generated_tokens for each in totals)}
     spent["cost"] = sum(each.cost for each in totals)
     assert all(spent[name] <= most for name, most in cap.items())
+
+
+def test_a_bad_request_is_blamed_though_most_calls_are_refused():
+    async def ask():
+        random.seed(0)
+        model = FaultyModel("x", random.Random(0))
+        for server in model.servers:
+            server._refusals, server._dislikes = 0.9, "odd"
+        scheduler = Scheduler([model], max_idle=1)
+        async with asyncio.timeout(SECONDS), background(scheduler.run()):
+            await (await scheduler.admit()).sample(model, "odd", Sampling())
+
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner, pytest.raises(RequestRejected):
+        runner.run(ask())

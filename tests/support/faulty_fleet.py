@@ -60,12 +60,12 @@ class FaultyServer:
         finally:
             self._load -= n * len(prompts)
         await self.verify()
+        if self._rng.random() < self._refusals:
+            raise Overloaded("busy", self._rng.choice([0, 2]))
         if any("bad" in prompt for prompt in prompts):
             raise RequestRejected("bad")
         if self._rng.random() < self._junk or (self._dislikes and any("odd" in p for p in prompts)):
             raise BadReply("junk")
-        if self._rng.random() < self._refusals:
-            raise Overloaded("busy", self._rng.choice([0, 2]))
         self.usage.prompt_tokens += n * sum(map(most_tokens, prompts))
         self.usage.generated_tokens += n * size * len(prompts)
         self._served.update((prompt, kind) for prompt in prompts)
