@@ -83,11 +83,12 @@ def measure(url: str, num_rows: int, folder: Path) -> dict[str, str]:
     for name in ("after `kill -9` at 90%", "of a file that has been touched"):
         run.process.kill()
         run.process.wait()
+        if "touched" in name:
+            os.utime(rows)
         num_done = loomwork.read_status(out)["rows"]["done"]
         run = Watched(command, results)
         run.until(num_done + 1)
         figures[f"First result of a resume {name}, s"] = f"{run.seconds:.1f}"
-        os.utime(rows)
     if run.process.wait():
         raise SystemExit("the resume failed")
     with results.open("rb") as file:
