@@ -126,8 +126,7 @@ def measure(work: Callable[[Path], None], warm_up: Callable[[Path], None], out: 
 
 
 def peak_bytes() -> int:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def count_nodes(folder: Path) -> float:
