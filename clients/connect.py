@@ -11,7 +11,7 @@ from loomwork.clients.client import Speaker
 from loomwork.clients.discovery import Served, discover
 from loomwork.clients.errors import JobError, LoomworkError, RunStopped, Unreachable
 from loomwork.clients.http import Transport
-from loomwork.clients.identity import ANY_WEIGHTS
+from loomwork.clients.identity import ANY_WEIGHTS, IF_THE_SAME
 from loomwork.clients.log import log
 from loomwork.clients.model import UNKNOWN_CONTEXT, Model
 from loomwork.clients.pool import Patience, ReplicaPool
@@ -54,6 +54,7 @@ async def connect(
         too_short = (late.context_tokens or UNKNOWN_CONTEXT) < model.context_tokens
         if too_short or late.client.abilities.max_choices < model.abilities.max_choices:
             raise JobError(f"{late.client.transport.url} takes less than the other servers")
+        late.identity.min_context_tokens = model.context_tokens
         replica.client, replica.window = late.client, Window(max_in_flight or late.max_in_flight)
 
     outcomes: list[Served | LoomworkError] = []
@@ -64,7 +65,7 @@ async def connect(
     if not (found := [each for each in outcomes if isinstance(each, Served)]):
         raise cast(LoomworkError, outcomes[0])
     first = found[0]
-    reported = (each.identity.weights for each in found if each.identity)
+    reported = (each.identity.weights for each in found)
     weights = weights or next(filter(None, reported), None)
     replicas = []
     for transport, outcome in zip(transports, outcomes, strict=True):
@@ -75,7 +76,7 @@ async def connect(
         else:
             log.warning("starting without a server, until it answers", reason=str(outcome))
             replicas.append(_absent(transport, first.client.model, take_in))
-    if first.identity and first.identity.is_self_hosted:
+    if first.identity.is_self_hosted:
         for replica in replicas:
             replica.trust_seconds = patience.trust_seconds
     lengths = [context_tokens, *(each.context_tokens for each in found)]
@@ -89,6 +90,8 @@ async def connect(
         replace(first.client.abilities, max_choices=max_choices),
         weights,
     )
+    for each in found:
+        each.identity.min_context_tokens = model.context_tokens
     return model
 
 
@@ -116,15 +119,15 @@ def _absent(
 
 def _hold_to(weights: str | None, served: Served) -> None:
     """A server that does not say what it has loaded is believed."""
-    if not (weights and (identity := served.identity)):
+    if not weights:
         return
+    identity = served.identity
     if weights != ANY_WEIGHTS and identity.weights not in (None, weights):
         raise JobError(
             f"{served.client.transport.url} serves {served.client.model} with the weights "
-            f"{identity.weights}, but this run's are {weights}. If they are the same model, set "
-            f'weights = "{ANY_WEIGHTS}" beside its servers, as by --set generator.weights=any'
+            f"{identity.weights}, but this run's are {weights}. {IF_THE_SAME}"
         )
-    identity.weights = None if weights == ANY_WEIGHTS else weights
+    identity.weights = weights
 
 
 def _check_alike(first: Served, other: Served) -> None:

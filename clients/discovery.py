@@ -7,7 +7,15 @@ from typing import cast, get_args
 
 from loomwork.clients.abilities import Dialect
 from loomwork.clients.client import Speaker
-from loomwork.clients.errors import JobError, Missing, Refused, RequestRejected, ServerError
+from loomwork.clients.errors import (
+    BadReply,
+    JobError,
+    Missing,
+    Refused,
+    RequestRejected,
+    ServerError,
+    Unreachable,
+)
 from loomwork.clients.http import Transport
 from loomwork.clients.identity import Identity
 from loomwork.clients.listing import Card, list_models, not_served
@@ -22,13 +30,14 @@ from loomwork.clients.vllm import VllmClient
 from loomwork.clients.wire import Quantize, Task
 
 _LISTING_TIMEOUT_SECONDS = 10.0
+_AWAY = (BadReply, Missing)  # as a gateway answers that has lost its server
 _ROUTES = {False: "/completions", True: "/chat/completions"}
 
 
 @dataclass(frozen=True)
 class Served:
     client: Speaker
-    identity: Identity | None  # if the model is listed
+    identity: Identity
     context_tokens: int | None
     max_in_flight: int | None = None
     task: Task = "causal"
@@ -45,7 +54,8 @@ async def discover(
             return await _Discovery(transport, api_path, prober).find(name, dialect)
         except LACKS as error:
             faults.append(error)
-    raise JobError(f"cannot use the server: {faults[0]}")
+    is_away = isinstance(faults[0], _AWAY)
+    raise (Unreachable if is_away else JobError)(f"cannot use the server: {faults[0]}")
 
 
 class _Discovery:
@@ -116,7 +126,7 @@ class _Discovery:
 
     async def _openai(self, card: Card, dialect: Dialect | None) -> Served:
         usage, endpoints = Usage(), []
-        by_reason: dict[str, str] = {}  # both routes often fail alike
+        by_reason: dict[str, Exception] = {}  # both routes often fail alike
         for is_chat in {"completions": [False], "chat": [True]}.get(dialect or "", [True, False]):
             path = self._api_path + _ROUTES[is_chat]
             endpoint = Endpoint(self._transport, card.id, usage, path, is_chat)
@@ -124,21 +134,21 @@ class _Discovery:
                 await probe(endpoint, self._prober, is_trusted=dialect is not None)
                 endpoints.append(endpoint)
             except ServerError as error:
-                raise Refused(f"{error}. If it lacks that route, set `dialect`") from None
+                raise ServerError(f"{error}. If it lacks that route, set `dialect`") from None
             except LACKS as error:
-                by_reason.setdefault(str(error).replace(path, ""), str(error))
-        is_listed = card in self._listing
+                by_reason.setdefault(str(error).replace(path, ""), error)
         if endpoints:
-            identity = self._identity(card) if is_listed else None
+            identity = self._identity(card, endpoints[0].replies_as)
             client = OpenAiClient(endpoints, identity)
             return Served(client, identity, card.context_tokens or self._own_length(card))
-        faults = list(by_reason.values())
-        if self._listing and not is_listed:
+        faults = list(map(str, by_reason.values()))
+        if self._listing and card not in self._listing:
             faults.append(str(not_served(self._transport.url, card.id, self._listing)))
-        raise Refused("; ".join(faults))
+        is_away = all(isinstance(each, _AWAY) for each in by_reason.values())
+        raise (Missing if is_away else Refused)("; ".join(faults))
 
-    def _identity(self, card: Card) -> Identity:
-        return Identity(self._transport, card, self._listing, self._api_path)
+    def _identity(self, card: Card, replies_as: object = None) -> Identity:
+        return Identity(self._transport, card, self._listing, self._api_path, replies_as)
 
     async def _ask[T](self, send: Callable[[], Awaitable[T]]) -> T:
         """For what needs no generation, and so is quick."""

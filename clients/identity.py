@@ -4,11 +4,16 @@ import asyncio
 import re
 from collections.abc import Sequence
 
-from loomwork.clients.errors import Missing, RequestRejected, ServerDown, Swapped
+from loomwork.clients.errors import BadReply, Missing, RequestRejected, ServerDown, Swapped
 from loomwork.clients.http import Transport
 from loomwork.clients.listing import Card, list_models, not_served
 
 ANY_WEIGHTS = "any"
+IF_THE_SAME = (
+    f'If they are the same model, set weights = "{ANY_WEIGHTS}" beside its servers, as by '
+    "--set generator.weights=any"
+)
+_MAX_NAMES = 64
 _LISTING_SECONDS = 60.0  # so that a lost listing does not hold up a request for its whole time-out
 # Offline, vLLM reports a hub name as its folder in the cache.
 _HUB_CACHE = re.compile(r"models--(?:[^/]+?--)?([^/]+)/snapshots/[^/]+$")
@@ -22,16 +27,25 @@ def weights_name(source: str) -> str:
 
 
 class Identity:
-    """`weights` is None where they are not to be compared."""
+    """A service that reports no weights may name them in its replies, as `replies_as`."""
 
     def __init__(
-        self, transport: Transport, card: Card, listing: Sequence[Card], api_path: str = "/v1"
+        self,
+        transport: Transport,
+        card: Card,
+        listing: Sequence[Card],
+        api_path: str = "/v1",
+        replies_as: object = None,
     ) -> None:
         self._card = card
-        self.weights = _weights_of(card, listing)
+        self.is_listed = card in listing
+        self.weights = _weights_of(card, listing)  # or those that the run holds it to
+        if not self.is_self_hosted and isinstance(replies_as, str) and replies_as != card.id:
+            self.weights = self.weights or weights_name(replies_as)
+        self.min_context_tokens = card.max_model_len or 0
         self._transport = transport
         self._api_path = api_path
-        self._names_in_replies: list[object] = [None, card.id]
+        self._names_in_replies = {card.id, ""}
 
     @property
     def is_self_hosted(self) -> bool:
@@ -50,24 +64,44 @@ class Identity:
             ) from None
         except (Missing, RequestRejected) as error:  # a gateway with no server behind it
             raise ServerDown(str(error)) from None
+        except BadReply:
+            if self.is_self_hosted:
+                raise
+            return  # a service's list may be down while it works, and its replies are checked
         new = next((card for card in listing if card.id == old.id), None)
         if new is None:
-            change = str(not_served(url, old.id, listing))
-        elif self.weights and (weights := _weights_of(new, listing)) not in (None, self.weights):
-            change = f"{url} now serves {old.id} with the weights {weights}, not {self.weights}"
-        elif (new.task, new.quantize) != (old.task, old.quantize):
-            change = f"{url} now loads {old.id} otherwise"
-        elif 0 < (new.max_model_len or 0) < (old.max_model_len or 0):
-            change = f"{url} now has a context of {new.max_model_len}, not {old.max_model_len}"
-        else:
-            return
-        raise Swapped(f"a server has changed its model: {change}. Restore it as it was")
+            lack = str(not_served(url, old.id, listing))
+            # A router lists only what is up, and an adapter may be loaded after its parent.
+            if not (self.is_self_hosted and listing) or old.parent:
+                raise ServerDown(lack)
+            raise _swapped(lack)
+        self._check_weights(_weights_of(new, listing))
+        if (new.task, new.quantize) != (old.task, old.quantize):
+            raise _swapped(f"{url} now loads {old.id} otherwise")
+        if 0 < (new.max_model_len or 0) < self.min_context_tokens:
+            least = self.min_context_tokens
+            raise _swapped(f"{url} now has a context of {new.max_model_len}, not {least}")
 
     async def check_reply(self, name: object) -> None:
-        """Some servers answer to any name. A new one may be an alias, so the listing decides."""
-        if name not in self._names_in_replies:
+        """Some servers answer to any name, and a gateway may fall back on another model."""
+        if not isinstance(name, str) or name in self._names_in_replies:
+            return
+        if self.is_self_hosted:  # it may be an alias, so the listing decides
             await self.verify()
-            self._names_in_replies[2:] = [name]
+        else:
+            self._check_weights(weights_name(name), unless_known=self._card.id)
+        if len(self._names_in_replies) < _MAX_NAMES:
+            self._names_in_replies.add(name)
+
+    def _check_weights(self, found: str | None, unless_known: str | None = None) -> None:
+        expected = self.weights or unless_known
+        if found and expected not in (None, ANY_WEIGHTS, found):
+            change = f"now serves {self._card.id} with the weights {found}, not {expected}"
+            raise Swapped(f"{self._transport.url} {change}. Restore it. {IF_THE_SAME}")
+
+
+def _swapped(change: str) -> Swapped:
+    return Swapped(f"a server has changed its model: {change}. Restore it as it was")
 
 
 def _weights_of(card: Card, listing: Sequence[Card]) -> str | None:

@@ -32,6 +32,7 @@ class Endpoint:
     lifts_top_k: bool = False  # top_k = -1 overrides a limit in the model's own configuration
     num_top_tokens: int = 0
     max_choices: int = 1
+    replies_as: object = None  # the model that its latest reply named
 
     @property
     def route(self) -> Route:
@@ -64,6 +65,7 @@ class Endpoint:
 
     async def complete(self, prompt: Prompt, max_tokens: int, fields: dict[str, Any]) -> Reply:
         reply = await self.transport.call(self.path, self.body(prompt, max_tokens, fields), Reply)
+        self.replies_as = reply.model
         counts, choices = reply.usage or Counts(), reply.choices
         # A spending cap must hold where a server counts nothing, one choice only, or its thinking
         # in the total alone.

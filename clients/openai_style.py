@@ -25,9 +25,9 @@ from loomwork.clients.top_logprobs import reading_from
 
 
 class OpenAiClient:
-    """`endpoints` are one or both routes of a model. It has no `identity` unless it is listed."""
+    """`endpoints` are one or both routes of a model."""
 
-    def __init__(self, endpoints: Sequence[Endpoint], identity: Identity | None) -> None:
+    def __init__(self, endpoints: Sequence[Endpoint], identity: Identity) -> None:
         first = endpoints[0]
         self.transport, self.model, self.usage = first.transport, first.model, first.usage
         self._endpoints = {endpoint.is_chat: endpoint for endpoint in endpoints}
@@ -39,7 +39,7 @@ class OpenAiClient:
         self.abilities = Abilities(dialect, text, dialogue, max_choices=max_choices)
 
     async def verify(self) -> None:
-        if self._identity:
+        if self._identity.is_listed:
             await self._identity.verify()
         else:
             endpoint = next(iter(self._endpoints.values()))
@@ -99,8 +99,7 @@ class OpenAiClient:
 
     async def _complete(self, prompt: Prompt, max_tokens: int, fields: dict[str, Any]) -> Reply:
         reply = await self._endpoint_for(prompt).complete(prompt, max_tokens, fields)
-        if self._identity:
-            await self._identity.check_reply(reply.model)
+        await self._identity.check_reply(reply.model)
         return reply
 
     def _endpoint_for(self, prompt: Prompt) -> Endpoint:

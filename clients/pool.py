@@ -82,7 +82,8 @@ class ReplicaPool[C: Client]:
         self.longest_seconds = 0.0  # that any answer has taken
         self._turns = itertools.cycle(replicas)
         self._failing_since: float | None = None
-        self._next_warning = self._erratic_until = 0.0
+        self._next_warning = 0.0
+        self._erratic_until = {False: 0.0, True: 0.0}  # by whether the fault was a rejection
 
     async def call[T](
         self,
@@ -99,7 +100,7 @@ class ReplicaPool[C: Client]:
         if pin:
             self.canary = canary
         record, num_faults = pin or Pin(0), 0
-        strikes = record.num_blames
+        strikes, was_rejected = record.num_blames, False
         seconds = self.patience.timeout_seconds
         seconds = min(seconds, self.patience.brief_seconds) if is_brief else seconds
         while True:
@@ -130,13 +131,16 @@ class ReplicaPool[C: Client]:
                 fault = str(error)
                 is_well = await self._is_only_this_one(replica, send, canary, error)
                 strikes, record.num_blames = strikes + is_well, record.num_blames + is_well
-                if is_well and record.num_blames >= self._max_blames(error):
-                    raise RequestRejected(fault) from error
-                if is_well and isinstance(error, RequestRejected) and record.num_blames == 1:
-                    continue
+                if is_well:
+                    self._failing_since = None  # many bad rows in a row are no outage
+                    was_rejected = isinstance(error, RequestRejected)
+                    if record.num_blames >= self._max_blames(was_rejected):
+                        raise RequestRejected(fault) from error
+                    if was_rejected and record.num_blames == 1:
+                        continue
             else:
                 if record.num_blames:
-                    self._erratic_until = now() + _ERRATIC_SECONDS
+                    self._erratic_until[was_rejected] = now() + _ERRATIC_SECONDS
                 return reply
             if record.has_recourse and strikes >= _STRIKES_TO_DISPLACE:
                 raise Unwelcome
@@ -184,10 +188,10 @@ class ReplicaPool[C: Client]:
             return error
         return None
 
-    def _max_blames(self, error: LoomworkError) -> int:
-        if now() < self._erratic_until:
+    def _max_blames(self, is_rejection: bool) -> int:
+        if now() < self._erratic_until[is_rejection]:
             return _MAX_STRIKES_WHILE_ERRATIC
-        return _MAX_REJECTIONS if isinstance(error, RequestRejected) else _MAX_STRIKES
+        return _MAX_REJECTIONS if is_rejection else _MAX_STRIKES
 
     async def _is_only_this_one(
         self,

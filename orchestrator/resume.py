@@ -1,8 +1,10 @@
 """Which job a folder's run goes on with. Old and new results must come from the same one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from loomwork.clients.errors import JobError
+from loomwork.clients.errors import JobError, NotServed, RunStopped, Unreachable
 from loomwork.orchestrator.job import Job
 from loomwork.orchestrator.models import shares_generator
 from loomwork.orchestrator.settings.models import ModelSettings
@@ -63,6 +65,21 @@ def continued(job: Job, stored: Job) -> Job:
     if changes:
         raise _changed(changes)
     return Job.model_validate(new)
+
+
+@contextmanager
+def awaiting_servers(job: Job, stored: Job | None) -> Iterator[None]:
+    """Servers that this run has used are no mistake in the job, so their absence is an outage."""
+    try:
+        yield
+    except (Unreachable, NotServed) as error:
+        if stored and _servers_of(job) <= _servers_of(stored):
+            raise RunStopped(str(error)) from None
+        raise
+
+
+def _servers_of(job: Job) -> set[str]:
+    return {url for role in job.roles.values() for url in role.servers}
 
 
 def _check_function(prefix: str, was: dict[str, Any], now: dict[str, Any]) -> None:

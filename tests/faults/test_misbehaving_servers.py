@@ -18,7 +18,8 @@ from tests.support.simulation import simulate, url_of
 from tests.support.simulation.server import SimulatedServer
 from tests.support.simulation.words import WordModel
 from tests.support.toy_readers import ToyClassifier
-from tests.support.toy_server import ToyServer
+from tests.support.toy_server import ToyServer, error
+from tests.support.toy_service import ToyService
 
 # A control token in a row has to be looked up, so /detokenize is used in mid-run too.
 ROWS = [f"row {i} <|end|>" for i in range(2)]
@@ -132,6 +133,33 @@ async def test_an_outage_fails_no_row_and_its_stop_is_resumable(toy, proxy, tmp_
     assert done == [expected[record["row"]] for record in done]
     proxy.fault = lambda call: None
     assert await run(job, rows, tmp_path) == expected
+
+
+@pytest.mark.parametrize("kind", [404, 500, 502, "html"])
+async def test_a_resume_during_the_outage_is_resumable_too_and_needs_one_replica(
+    toy, proxy, tmp_path, kind
+):
+    await run(toy.job(), ["a"], tmp_path / "old")
+    proxy.fault = lambda call: kind
+    with pytest.raises(loomwork.RunStopped, match="cannot use the server"):
+        await run(toy.job(), "ab", tmp_path / "old")
+    with pytest.raises(loomwork.JobError, match="cannot use the server"):
+        await run(toy.job(), "ab", tmp_path / "new")
+    async with ToyServer().running() as other:
+        job = toy.job(generator={"servers": [toy.url, other.url]})
+        assert len(await run(job, "ab", tmp_path / "old")) == 2
+
+
+async def test_many_refused_rows_in_a_row_are_no_outage(hurry):
+    class Moderated(ToyService):
+        async def _handle(self, request):
+            is_flagged = b"bad" in await request.read()
+            return error(403, "flagged") if is_flagged else await super()._handle(request)
+
+    async with Moderated(["chat"]).running() as service:
+        job = service.job(outage_seconds=0.05, max_in_flight=1)
+        records = await run(job, [*["bad"] * 30, "Go:"])
+    assert [record["status"] for record in records] == [*["failed"] * 30, "ok"]
 
 
 async def test_a_port_that_closes_and_opens_again_only_pauses_the_run(toy, proxy, caplog):

@@ -8,7 +8,8 @@ from aiohttp import web
 import loomwork
 from loomwork.clients.identity import weights_name
 from tests.support.helpers import run
-from tests.support.toy_server import ToyServer
+from tests.support.toy_server import ToyServer, error
+from tests.support.toy_service import ToyService
 
 ROWS = [f"row {i}" for i in range(6)]
 FIRST = {"owned_by": "vllm", "root": "/home/alice/Tuned"}
@@ -77,6 +78,49 @@ async def test_a_reply_from_another_model_is_not_used_but_an_alias_is(toy, proxy
         toy, proxy, tmp_path, lambda: setattr(toy, "fault", renamed), "serves other"
     )
     assert loomwork.read_status(tmp_path)["rows"]["failed"] == 0
+
+
+class Gateway(ToyService):
+    """Its list stays the same, whichever model answers."""
+
+    answering = "toy-2024"
+
+    async def _handle(self, request):
+        if b"fall back" in await request.read():
+            self.answering = "other"
+        reply = await super()._handle(request)
+        if reply.status != 200:
+            return reply
+        return web.json_response(json.loads(reply.text) | {"model": self.answering})
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+async def test_a_gateway_that_falls_back_on_another_model_is_not_used(tmp_path, is_listed):
+    async with Gateway(["chat"]).running() as gateway:
+        gateway.listing = gateway.listing if is_listed else None
+        job, rows = gateway.job(model="toy"), ["Go:", "fall back"]
+        await run(job, rows[:1], tmp_path)
+        with pytest.raises(loomwork.RunStopped, match="weights other, not toy-2024"):
+            await run(job, rows, tmp_path)
+        with pytest.raises(loomwork.JobError, match="this run's are toy-2024"):
+            await run(job, rows, tmp_path)
+        assert len(await run(gateway.job(model="toy", weights="any"), rows, tmp_path)) == 2
+
+
+async def test_a_model_that_a_router_stops_listing_is_waited_for(hurry):
+    class Router(ToyService):
+        num_left = 8
+
+        async def _handle(self, request):
+            if 0 < self.num_left < 8 or (self.num_left and b"away" in await request.read()):
+                self.num_left -= 1
+                others = web.json_response({"data": [{"id": "other"}]})
+                return error(503, "no backend") if request.method == "POST" else others
+            return await super()._handle(request)
+
+    async with Router(["chat"]).running() as router:
+        [record] = await run(router.job(), ["away"])
+    assert (record["status"], router.num_left) == ("ok", 0)
 
 
 async def test_a_replica_with_other_weights_is_refused_at_the_start_and_left_out_later(
