@@ -40,13 +40,16 @@ class Access:
 class _BoundedResponse(aiohttp.ClientResponse):
     async def read(self) -> bytes:
         """A reply that never ends must not take all the memory."""
+        if self._body is not None:
+            return self._body
         chunks, size = [], 0
         while chunk := await self.content.readany():
             chunks.append(chunk)
             if (size := size + len(chunk)) > MAX_REPLY_BYTES:
                 chunks.clear()  # the error's traceback keeps this frame
                 raise BadReply(f"{self.url} sent over {MAX_REPLY_BYTES / 2**20:g} MiB in one reply")
-        return b"".join(chunks)
+        self._body = b"".join(chunks)  # where `text` and `json` look for it
+        return self._body
 
 
 def open_session() -> aiohttp.ClientSession:

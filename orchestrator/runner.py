@@ -66,7 +66,7 @@ async def run_job(
             log.info("resuming", rows_done=progress.statuses.total())
         check_limits(job.limits, store.spent, any(role.is_priced for role in job.roles.values()))
         job, strategy = choose_strategy(job)
-        stack.enter_context(resume.awaiting_servers(job, store.job))
+        stack.enter_context(resume.awaiting_servers(job, store.last_job))
         async with open_models(job, provider, folder / layout.MODEL_LOG) as models:
             spending = progress.spending = Spending(job.limits, models.roles, store.spent)
             store.keep_recording(spending.totals)

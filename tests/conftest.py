@@ -19,21 +19,16 @@ os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-LIGHT_PLACES = {"orchestrator", "loomwork", "servers", "faults", "test_services.py"}
-LIGHT_PLACES |= {
-    "test_install.py",
-    "test_collaboration.py",
-}  # so that both processes take about as long
-MODEL_FIXTURES = {"local_url", "vllm_url", "server_url", "reference", "real"}
+SHARED_MODELS = {"local_url", "vllm_url", "server_url", "reference", "real"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """A group runs in one process, so that its models and other fixtures are loaded once."""
+    sharing = {item.path for item in items if SHARED_MODELS.intersection(item.fixturenames)}
     for item in items:
-        if LIGHT_PLACES.intersection(item.path.parts[-2:]) and MODEL_FIXTURES.isdisjoint(
-            item.fixturenames
-        ):
-            item.add_marker("light")
+        group = "models" if item.path in sharing else f"{item.path.parent.name}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture

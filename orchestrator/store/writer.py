@@ -73,9 +73,10 @@ class RunStore:
         self.statuses.pop("failed", None)
         self.spent = msgspec.convert(database.read_meta(db, "spent") or {}, dict[str, Spent])
         self._spent_now: Callable[[], dict[str, Spent]] = lambda: self.spent
+        settings = database.read_meta(db, "job")
+        self.last_job = Job.model_validate(settings) if settings else None
         # A job that has done nothing yet does not bind the folder.
-        has_work = self.finished.end or self._journals
-        self.job = Job.model_validate(database.read_meta(db, "job")) if has_work else None
+        self.job = self.last_job if self.finished.end or self._journals else None
 
     async def begin(self, job: Job, total_rows: int | None, input_stamp: str | None) -> None:
         with _stop_on_disk_fault(self._folder):

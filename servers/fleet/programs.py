@@ -62,4 +62,5 @@ def local_processes(
     team = Team(job.local.replicas)
     for i in range(job.local.replicas):
         log = process_log(log_file, f"local {i}") if i else log_file
-        yield Slot(f"local model process {i}", log, job.local.gpus, team=team), program
+        title = f"local model process {i}" if job.local.replicas > 1 else "the local model process"
+        yield Slot(title, log, job.local.gpus, team=team), program

@@ -58,7 +58,6 @@ def test_extraction(cook):
     assert list(json.loads(example["response"])) == ["event", "day", "place", "price_in_euros"]
 
 
-@pytest.mark.light
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
 def test_every_recipe_is_a_job_that_the_docs_run(path):
     assert loomwork.load_job(path).generator.model
