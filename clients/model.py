@@ -101,7 +101,8 @@ class Model:
                     return
                 if not attempts_left:
                     raise JobError(f"a server for {self.name} cannot do this job: {fault}")
-                await pause()
+                if isinstance(fault, BadReply):  # refusals are expected, in a search for a limit
+                    await pause()
 
         await gather(check_replica(each.pool) for each in self.each_replica())
 
@@ -133,10 +134,10 @@ def _canary(kind: Sampling | Query, like: Prompt) -> _Send:
     return send
 
 
-async def _fault_of(send: _Send, client: Client) -> str | None:
+async def _fault_of(send: _Send, client: Client) -> BadReply | RequestRejected | None:
     try:
         await send(client)
     except (BadReply, RequestRejected) as error:
         await client.verify()  # if that fails too, it is an outage, which the pool waits out
-        return str(error)
+        return error
     return None

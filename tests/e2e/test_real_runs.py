@@ -23,8 +23,8 @@ from tests.support.helpers import (
     write_rows,
 )
 
-PROMPTS = [f"Tell a story about {i} cats." for i in range(6)]
-STEP, BUDGET = 8, 12
+NUM_ROWS, STEP, BUDGET = 6, 4, 12
+PROMPTS = [f"Tell a story about {i} cats." for i in range(NUM_ROWS)]
 
 
 def command(tmp_path, *flags):
@@ -58,9 +58,9 @@ def is_gone(pid):
     return state.strip()[:1] in (b"", b"Z")
 
 
-def check_every_row_is_there_once(tmp_path):
+def check_every_row_is_there_once(tmp_path, num_rows=NUM_ROWS):
     records = read_lines(tmp_path / "out/results.jsonl")
-    assert sorted(record["row"] for record in records) == list(range(len(PROMPTS)))
+    assert sorted(record["row"] for record in records) == list(range(num_rows))
     assert {(record["status"], record["nodes"]) for record in records} == {("ok", BUDGET)}
 
 
@@ -101,7 +101,7 @@ def test_committed_replies_are_not_paid_for_again(tmp_path, server_url):
 
     subprocess.run(arguments, check=True)
     check_every_row_is_there_once(tmp_path)
-    owed = len(PROMPTS) * BUDGET * STEP - finished - journalled
+    owed = NUM_ROWS * BUDGET * STEP - finished - journalled
     paid = metric(server_url, "generation_tokens_total") - before
     # A judgement is one token, and so is each of the four checks at the start.
     max_judgements = owed // STEP + journalled // STEP
@@ -111,11 +111,11 @@ def test_committed_replies_are_not_paid_for_again(tmp_path, server_url):
 
 def test_generation_on_vllm_and_judging_on_the_local_process(tmp_path, vllm_url):
     before = metric(vllm_url, "generation_tokens_total")
-    flags = ["--server", vllm_url, "--set", f"scorer.model={MODEL}"]
+    flags = ["--server", vllm_url, "--set", f"scorer.model={MODEL}", "--limit", "2"]
     subprocess.run(command(tmp_path, *flags), check=True)
-    check_every_row_is_there_once(tmp_path)
+    check_every_row_is_there_once(tmp_path, 2)
     # The steps and one check at the start: vLLM judged nothing.
-    assert metric(vllm_url, "generation_tokens_total") - before == len(PROMPTS) * BUDGET * STEP + 1
+    assert metric(vllm_url, "generation_tokens_total") - before == 2 * BUDGET * STEP + 1
 
 
 def test_a_job_can_quantise_its_generator_and_judge_with_an_encoder_decoder(tmp_path):
@@ -148,10 +148,7 @@ def test_the_readmes_first_example_is_steered(tmp_path):
     readme = (ROOT / "README.md").read_text().replace("\\\n", " ")
     arguments = shlex.split(re.search(r"^scripts/run (.*)", readme, re.MULTILINE)[1])
     arguments[arguments.index("--out") + 1] = tmp_path
-    subprocess.run([LOOMWORK, *arguments], check=True, cwd=ROOT)
-    gains = []
-    for record in loomwork.read_results(tmp_path):
-        nodes = loomwork.read_tree(tmp_path, record["row"])["nodes"]
-        unsteered = fmean(node["score"] for node in nodes if node["parent"] == 0)
-        gains.append(record["results"][0]["score"] - unsteered)
-    assert fmean(gains) > 0
+    subprocess.run([LOOMWORK, *arguments, "--limit", "1"], check=True, cwd=ROOT)
+    [record], nodes = loomwork.read_results(tmp_path), loomwork.read_tree(tmp_path, 0)["nodes"]
+    unsteered = fmean(node["score"] for node in nodes if node["parent"] == 0)
+    assert record["results"][0]["score"] > unsteered

@@ -150,6 +150,14 @@ async def test_a_resume_during_the_outage_is_resumable_too_and_needs_one_replica
         assert len(await run(job, "ab", tmp_path / "old")) == 2
 
 
+async def test_a_resume_awaits_its_server_even_if_no_work_was_done(toy, proxy, tmp_path):
+    job = toy.job(generator={"outage_seconds": 0.1})
+    proxy.fault = from_then_on(lambda call: b"first row" in call.content, 502)
+    for message in ("gave up", "cannot use the server"):
+        with pytest.raises(loomwork.RunStopped, match=message):
+            await run(job, ["first row"], tmp_path)
+
+
 async def test_many_refused_rows_in_a_row_are_no_outage(hurry):
     class Moderated(ToyService):
         async def _handle(self, request):

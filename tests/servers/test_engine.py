@@ -46,11 +46,11 @@ def engine_for(model, num_slots=2000, **hardware):
 
 def test_a_real_model_matches_whatever_the_chunking_and_eviction(real, reference, subtests):
     remembered = cache(reference)  # the samples are seeded, so each engine should write the same
-    for num_slots, step, num_lanes in [(2000, 1024, 1), (2000, 1024, 3), (240, 16, 1)]:
+    for num_slots, step, num_lanes in [(2000, 1024, 1), (2000, 1024, 3), (150, 16, 1)]:
         sizes = {"max_step_tokens": step, "max_sequences": step, "num_lanes": num_lanes}
         with subtests.test(num_slots=num_slots, **sizes):
             engine = engine_for(real, num_slots, **sizes)
-            check_a_tree_workload(engine, lambda token_ids: remembered(tuple(token_ids)))
+            check_a_tree_workload(engine, lambda ids: remembered(tuple(ids)), longest=100)
 
 
 def test_a_seeded_sequence_is_the_same_alone_and_in_a_batch(real):
