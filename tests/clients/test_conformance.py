@@ -265,7 +265,9 @@ async def test_a_disconnect_frees_the_request(model, server_url):
     assert metric(server_url, "generation_tokens_total") - before < 1500
 
 
-@pytest.mark.parametrize("step_tokens", [1, 2, 5])
+@pytest.mark.parametrize(
+    "step_tokens", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 5))]
+)
 @pytest.mark.parametrize(
     ("prompt", "stop", "expected"),
     [(JAPANESE, ["Say"], "日本語日本語"), (COUNTING, [*"vwxy", "8, 9"], " 7, ")],

@@ -7,6 +7,8 @@ import select
 import signal
 import subprocess
 
+import pytest
+
 from tests.support.helpers import LOOMWORK, MODEL, metric, wait_until
 
 GREEDY = "--set=generator.temperature=0"
@@ -30,6 +32,7 @@ def test_it_remembers_the_conversation_until_it_is_reset(server_url):
     assert num_prompt_tokens(FRANCE + "/reset\n" + ITALY)[1] < remembering
 
 
+@pytest.mark.slow
 def test_raw_continues_a_line_on_a_model_that_it_loads():
     done = chat("1, 2, 3, 4,\r\n", "--model", MODEL, "--raw", "--set=generator.max_tokens=6")
     assert (done.returncode, done.stdout) == (0, " 5, 6,\n")

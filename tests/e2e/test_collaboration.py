@@ -55,6 +55,7 @@ async def test_greedy_speculation_writes_what_transformers_large_model_does(pair
 
 
 @pytest.mark.parametrize("strategy", [name for name in BUILT_IN if name != "score"])
+@pytest.mark.slow
 async def test_every_strategy_that_writes_can_use_a_pair(pair_url, strategy):
     job = job_for(pair_url, search={"strategy": strategy}, step_tokens=2, max_tokens=4)
     if strategy == "enumerate":
@@ -123,6 +124,7 @@ def test_any_openai_client_can_chat_with_the_pair_and_its_members(pair_url):
         client.post("/completions", cast_to=object, body={"prompt": "Hi", "prompt_logprobs": 0})
 
 
+@pytest.mark.slow
 def test_traces_train_a_router_that_a_local_run_then_uses(tmp_path):
     trio, first, svm = Trio(tmp_path), tmp_path / "first", tmp_path / "svm.json"
     rows = [{"prompt": a + b} for a in "abcdefgh" for b in "stuvwxyz"]

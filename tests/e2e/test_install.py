@@ -27,7 +27,7 @@ def clone(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_it_runs_beside_a_users_own_clients_module(clone, tmp_path, source):
     requirement = f"git+file://{clone}"
     if source == "wheel":

@@ -72,7 +72,10 @@ def committed_steps(out):
     return [(row, item[1], item[2]) for row, item in items if isinstance(item[1], str)]
 
 
-@pytest.mark.parametrize(("signum", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("signum", "code"),
+    [(signal.SIGKILL, -9), pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow)],
+)
 def test_a_killed_run_leaves_no_process_and_resumes(tmp_path, signum, code):
     out = tmp_path / "out"
     with start_until_midway(command(tmp_path)) as process:
@@ -118,6 +121,7 @@ def test_generation_on_vllm_and_judging_on_the_local_process(tmp_path, vllm_url)
     assert metric(vllm_url, "generation_tokens_total") - before == 2 * BUDGET * STEP + 1
 
 
+@pytest.mark.slow
 def test_a_job_can_quantise_its_generator_and_judge_with_an_encoder_decoder(tmp_path):
     settings = ["generator.quantize=8bit", "scorer.model=google/flan-t5-small", "search.budget=4"]
     arguments = command(tmp_path, "--limit", "1", *(f"--set={each}" for each in settings))
@@ -143,7 +147,7 @@ def test_a_model_that_cannot_be_loaded_is_a_mistake(tmp_path):
     assert "cannot load the model" in done.stderr
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_the_readmes_first_example_is_steered(tmp_path):
     readme = (ROOT / "README.md").read_text().replace("\\\n", " ")
     arguments = shlex.split(re.search(r"^scripts/run (.*)", readme, re.MULTILINE)[1])

@@ -47,6 +47,7 @@ async def test_it_streams_and_a_stopped_run_equals_an_unbroken_one(strategy, tmp
 
 
 @every_strategy
+@pytest.mark.slow
 async def test_it_runs_on_a_real_server(strategy, server_url):
     job = {
         "generator": {"servers": [server_url], "step_tokens": 3, "max_tokens": 6},

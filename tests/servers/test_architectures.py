@@ -67,6 +67,7 @@ def test_on_the_plain_path(tmp_path, architecture, shape):
     check_a_tree_workload(engine, plain_forward(model))
 
 
+@pytest.mark.slow
 def test_real_gpt2_in_the_dtype_that_is_chosen_for_it():
     name = "openai-community/gpt2"
     reference = plain_forward(AutoModelForCausalLM.from_pretrained(name))

@@ -132,6 +132,7 @@ async def test_a_cluster_that_is_there_already(tmp_path):
         await asyncio.to_thread(cases, address)
 
 
+@pytest.mark.slow
 def test_several_local_processes_judge_on_ray(tmp_path):
     job = launching(tmp_path) | {"local": {"replicas": 2, "gpus": 0, "cache_gib": 0.1}}
     job["scorer"] = [{"model": MODEL, "questions": ["Is it happy?"]}]
